@@ -1,0 +1,66 @@
+"""Neighborhood similarity and its exact gradient. docs/nsl.md derives both."""
+
+from collections.abc import Callable
+
+from keras import ops
+
+from keras_condnets.ops.similarity_pairs import all_pairs
+from keras_condnets.ops.similarity_tiles import tile_pairs
+from keras_condnets.ops.types import Tensor
+from keras_condnets.ops.windows import window_mean
+
+Pullback = Callable[[Tensor], Tensor]
+
+
+def neighborhood_similarity(
+    x: Tensor, size: int, include_center: bool = False, centering_window: int | None = None, epsilon: float = 1e-6
+) -> Tensor:
+    """The cosine between each pixel's centred features and those of the `size` x `size` pixels around it.
+
+    `x` is (B, H, W, C) in float32 or float64, with only C known in advance. The result is (B, H, W, offsets).
+    `keras_condnets.layers.NeighborhoodSimilarity` describes the arguments and checks them.
+    """
+    products = _fastest_products(x, size)
+
+    @ops.custom_gradient
+    def cosines(c: Tensor) -> tuple[Tensor, Pullback]:
+        scale = ops.rsqrt(_dot(c, c) + epsilon)
+        u = c * scale
+        y, pull_back = products(u, size, include_center)
+
+        def gradient(g: Tensor) -> Tensor:
+            d = pull_back(ops.convert_to_tensor(g))
+            return (d - u * _dot(u, d)) * scale
+
+        return y, gradient
+
+    if centering_window is None:
+        return cosines(_center(x))
+    x = _level(x)
+    return cosines(x - window_mean(x, centering_window))
+
+
+def _fastest_products(x: Tensor, size: int) -> Callable[[Tensor, int, bool], tuple[Tensor, Pullback]]:
+    _, height, width, _ = x.shape
+    if isinstance(height, int) and isinstance(width, int) and height * width <= 4 * size**2:
+        return all_pairs
+    return tile_pairs
+
+
+def _level(x: Tensor) -> Tensor:
+    """Subtract one pixel, which centring undoes. The mean of a flat image rounds; a difference of equals does not."""
+    return x - ops.stop_gradient(x[:, :1, :1])
+
+
+@ops.custom_gradient
+def _center(x: Tensor) -> tuple[Tensor, Pullback]:
+    """Subtract the image's mean. That is a projection and so its own gradient, in fewer passes than autodiff takes."""
+
+    def project(x: Tensor) -> Tensor:
+        return x - ops.mean(x, axis=(1, 2), keepdims=True)
+
+    return project(_level(x)), project
+
+
+def _dot(a: Tensor, b: Tensor) -> Tensor:
+    return ops.sum(a * b, axis=-1, keepdims=True)
