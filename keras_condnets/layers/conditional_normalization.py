@@ -1,0 +1,211 @@
+"""Batch or group normalisation whose scale and shift depend on a condition."""
+
+from typing import Any, Literal
+
+import keras
+from keras import ops
+
+from keras_condnets.errors import InputError, unknown
+from keras_condnets.ops.cells import Grid
+from keras_condnets.ops.normalization import Moments, batch_moments, group_moments, normalize
+from keras_condnets.ops.types import Shape, Tensor
+
+KINDS = ("batch", "group")
+
+
+@keras.saving.register_keras_serializable(package="keras_condnets")
+class ConditionalNormalization(keras.layers.Layer):
+    """Normalise features, then scale and shift them by amounts that a condition `z` chooses for each image.
+
+        output = normalized * (gamma + z @ scale_kernel) + (beta + z @ shift_kernel)
+
+    Both kernels start at zero, so a fresh layer computes what Keras's `BatchNormalization` or `GroupNormalization`
+    does. Called on the features alone, it has no kernels and stays a plain normalisation.
+
+    Args:
+        kind: `"group"` for statistics of each image over groups of channels, or `"batch"` for statistics of each
+            channel over the batch, with moving averages for inference and for a frozen layer.
+        groups: The number of groups. By default the most, up to 32, that leave four or more channels in each.
+        window: Take group statistics over the `window` x `window` cells around each cell (an odd number), so that a
+            tile gives what the whole image gives. By default they are image-wide.
+        cell: The side of a cell in pixels. Cells start at the top-left corner, and the last ones may be ragged.
+            Without it, `window` counts pixels.
+        epsilon: Added to the variance.
+        momentum: Of the moving averages.
+        center: Whether to learn `beta`. The condition shifts the features either way.
+        scale: Whether to learn `gamma`. The condition scales the features either way.
+        synchronized: Take batch statistics over all replicas of a `tf.distribute` strategy.
+
+    Call arguments:
+        inputs: `[features, condition]`, or `features`. Features are (B, H, W, C) or (B, C). The condition is a
+            vector (B, Z) or a map (B, h, w, Z). With `cell`, a map has one entry for each cell. Without it, `h`
+            and `w` divide `H` and `W`, and each entry governs the block of pixels under it.
+        training: Whether batch statistics come from this batch.
+
+    Example:
+        >>> features, z = keras.Input((None, None, 32)), keras.Input((8,))
+        >>> ConditionalNormalization(kind="group", window=3, cell=16)([features, z]).shape
+        (None, None, None, 32)
+    """
+
+    def __init__(
+        self,
+        kind: Literal["batch", "group"] = "group",
+        *,
+        groups: int | None = None,
+        window: int | None = None,
+        cell: int | None = None,
+        epsilon: float = 1e-3,
+        momentum: float = 0.99,
+        center: bool = True,
+        scale: bool = True,
+        synchronized: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        # Features go straight to the precision of the statistics: a detour through float16 could overflow.
+        super().__init__(**{**kwargs, "autocast": False})
+        if kind not in KINDS:
+            raise unknown("kind of normalization", kind, KINDS)
+        for name, value in {"groups": groups, "window": window, "cell": cell}.items():
+            if value is not None and (type(value) is not int or value < 1):
+                raise InputError(f"`{name}` must be a positive integer or None. Received: {name}={value!r}")
+        if window is not None and window % 2 == 0:
+            raise InputError(f"`window` must be odd, so that it has a centre. Received: window={window}")
+        if kind == "batch" and (groups or window):
+            raise InputError(
+                "Batch statistics span the whole batch, so `groups` and `window` need kind='group'. "
+                f"Received: groups={groups}, window={window}"
+            )
+        if not epsilon > 0:
+            raise InputError(f"`epsilon` must be positive. Received: epsilon={epsilon}")
+        if not 0 <= momentum <= 1:
+            raise InputError(f"`momentum` must be between 0 and 1. Received: momentum={momentum}")
+        if synchronized and keras.backend.backend() != "tensorflow":
+            raise InputError(f"`synchronized=True` needs the TensorFlow backend, not {keras.backend.backend()}.")
+        self.kind = kind
+        self.groups = groups
+        self.window = window
+        self.cell = cell
+        self.epsilon = float(epsilon)
+        self.momentum = float(momentum)
+        self.center = center
+        self.scale = scale
+        self.synchronized = synchronized
+
+    def build(self, input_shape: Any) -> None:
+        features, condition = _split_shapes(input_shape)
+        self._check_shapes(features, condition)
+        channels = input_shape[-1] if condition is None else input_shape[0][-1]
+        if self.groups and channels % self.groups:
+            raise InputError(f"`groups` must divide the {channels} channels. Received: groups={self.groups}")
+        self._groups = self.groups or max(n for n in range(1, max(1, min(32, channels // 4)) + 1) if channels % n == 0)
+
+        def weight(name: str, initializer: str, *rows: int | None, trainable: bool = True) -> keras.Variable:
+            return self.add_weight((*rows, channels), initializer, name=name, trainable=trainable, autocast=False)
+
+        self.gamma = weight("gamma", "ones") if self.scale else None
+        self.beta = weight("beta", "zeros") if self.center else None
+        if self.kind == "batch":
+            self.moving_mean = weight("moving_mean", "zeros", trainable=False)
+            self.moving_variance = weight("moving_variance", "ones", trainable=False)
+        self.scale_kernel = weight("scale_kernel", "zeros", condition[-1]) if condition else None
+        self.shift_kernel = weight("shift_kernel", "zeros", condition[-1]) if condition else None
+        self.input_spec = [
+            keras.InputSpec(min_ndim=2, axes={-1: shape[-1]}) for shape in (features, condition) if shape is not None
+        ]
+
+    def call(self, inputs: Any, training: bool | None = None) -> Tensor:
+        features, condition = inputs if isinstance(inputs, list | tuple) else (inputs, None)
+        self._check_shapes(tuple(features.shape), None if condition is None else tuple(condition.shape))
+        x = _as_map(ops.cast(features, "float64" if self.compute_dtype == "float64" else "float32"))
+
+        has_map = condition is not None and len(condition.shape) == 4
+        grid, z = self._align(x, condition) if has_map else (Grid(x), condition)
+        scale = _modulate(self.gamma, 1.0, z, self.scale_kernel, grid, x.dtype)
+        shift = _modulate(self.beta, 0.0, z, self.shift_kernel, grid, x.dtype)
+
+        if self.kind == "batch":
+            moments = self._batch_moments(x, training)
+        elif self.window is None:
+            moments = group_moments(x, self._groups, Grid(x))
+        else:
+            if has_map and self.cell is None:
+                scale, shift = grid.spread(scale), grid.spread(shift)
+            grid = Grid(x, self.cell or 1, self.cell or 1)
+            moments = group_moments(x, self._groups, grid, self.window)
+
+        outputs = normalize(moments, scale, shift, grid, self.epsilon)
+        return ops.cast(ops.reshape(outputs, ops.shape(features)), self.compute_dtype)
+
+    def compute_output_shape(self, input_shape: Any) -> Shape:
+        return _split_shapes(input_shape)[0]
+
+    def get_config(self) -> dict[str, Any]:
+        names = ("kind", "groups", "window", "cell", "epsilon", "momentum", "center", "scale", "synchronized")
+        return {**super().get_config(), **{name: getattr(self, name) for name in names}}
+
+    def _batch_moments(self, x: Tensor, training: bool | None) -> Moments:
+        moving = (self.moving_mean, self.moving_variance)
+        if not (training and self.trainable):
+            mean, variance = (ops.reshape(ops.cast(average, x.dtype), (1, 1, 1, -1)) for average in moving)
+            return Moments(residual=x, pivot=0.0, offset=mean, variance=variance)
+        moments = batch_moments(x, self.synchronized)
+        for average, value in zip(moving, (moments.pivot + moments.offset, moments.variance), strict=True):
+            average.assign(
+                ops.cast(average, x.dtype) * self.momentum + ops.reshape(value, (-1,)) * (1.0 - self.momentum)
+            )
+        return moments
+
+    def _align(self, x: Tensor, z: Tensor) -> tuple[Grid, Tensor]:
+        """The grid that a condition map lies on, and its entries as rows. Fails at run time if the two do not fit."""
+        _, height, width, _ = ops.shape(x)
+        batch, rows, columns, depth = ops.shape(z)
+        grid = Grid(x, self.cell or height // rows, self.cell or width // columns)
+        # Assertions vanish under XLA and in converted models, so ordinary ops do the checking: only a map of the
+        # grid's shape can be broadcast to it and still fit its own. The scope's name explains their error.
+        with keras.name_scope("condition_map_must_have_one_entry_per_cell"):
+            on_grid = ops.broadcast_to(z, (batch, grid.rows.count, grid.columns.count, depth))
+            return grid, ops.reshape(on_grid, (batch * rows * columns, depth))
+
+    def _check_shapes(self, features: Shape, condition: Shape | None) -> None:
+        for name, shape in {"features": features, "condition": condition}.items():
+            if shape is not None and (len(shape) not in (2, 4) or shape[-1] is None):
+                raise InputError(
+                    f"The {name} must be (batch, channels) or (batch, height, width, channels), "
+                    f"with a known number of channels. Received shape {shape}"
+                )
+        has_map = condition is not None and len(condition) == 4
+        if len(features) == 2 and (self.window or has_map):
+            raise InputError(f"A window or a condition map needs features with height and width. Received {features}")
+        if condition is None or not has_map:
+            return
+        for length, count in zip(features[1:3], condition[1:3], strict=True):
+            if length and count and (count != -(-length // self.cell) if self.cell else length % count):
+                expected = (
+                    f"have one entry for each cell of {self.cell} x {self.cell} pixels"
+                    if self.cell
+                    else "divide the features' height and width evenly, unless `cell` says how large its cells are"
+                )
+                raise InputError(f"The condition map must {expected}. Received {condition} for features {features}")
+
+
+def _split_shapes(input_shape: Any) -> tuple[Shape, Shape | None]:
+    if not isinstance(input_shape[0], list | tuple):
+        return tuple(input_shape), None
+    if len(input_shape) != 2 or input_shape[1] is None:
+        raise InputError(f"Expected `features` or `[features, condition]`. Received shapes {input_shape}")
+    return tuple(input_shape[0]), tuple(input_shape[1])
+
+
+def _as_map(x: Tensor) -> Tensor:
+    """Vectors are maps of one pixel."""
+    return x if len(x.shape) == 4 else ops.reshape(x, (-1, 1, 1, x.shape[-1]))
+
+
+def _modulate(base: Tensor | None, default: float, z: Tensor | None, kernel: Tensor, grid: Grid, dtype: str) -> Tensor:
+    """`base + z @ kernel`, as (B, rows, columns, C), for a `z` that has one row for each cell of the batch."""
+    base = default if base is None else ops.cast(base, dtype)
+    if z is None:
+        return base
+    modulated = ops.matmul(ops.cast(z, dtype), ops.cast(kernel, dtype)) + base
+    return ops.reshape(modulated, (-1, grid.rows.count, grid.columns.count, grid.channels))
