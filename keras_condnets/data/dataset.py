@@ -1,0 +1,151 @@
+"""A checked dataset: a table with a row for each example, and the means to read its pixels and target."""
+
+import hashlib
+import json
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+from numpy.typing import ArrayLike
+
+from keras_condnets.data.columns import as_domains, as_metadata, find_column
+from keras_condnets.data.geography import Georeference
+from keras_condnets.data.options import DataOptions, TaskName
+from keras_condnets.data.pixels import Array
+from keras_condnets.errors import InputError
+
+IGNORE = 255
+"""In a mask, a pixel that is neither trained on nor scored."""
+
+
+def digest(*arrays: Array) -> int:
+    """64 bits that stand for the shapes and values of `arrays`."""
+    state = hashlib.sha256()
+    for array in arrays:
+        state.update(repr(array.shape).encode())
+        state.update(np.ascontiguousarray(array).tobytes())
+    return int.from_bytes(state.digest()[:8])
+
+
+@dataclass(frozen=True)
+class Pictures:
+    """The images of a dataset as it was loaded, by position. One that could not be read has size zero."""
+
+    read: Callable[[int], Array]
+    channels: int
+    sizes: Array  # (n, 2): height, width
+    digests: Array
+    blank: Array  # Images of a single colour, which are equal without being copies of each other.
+    places: Mapping[int, Georeference]
+
+
+@dataclass(frozen=True)
+class Targets:
+    """The targets of a dataset as it was loaded, by position."""
+
+    read: Callable[[int], Any]
+    class_names: tuple[str, ...]
+    digests: Array
+    labels: Array | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Dataset:
+    """Examples to train on or to score, as `load` returns them. Pixels are read on demand, from any thread.
+
+    `table` has a row for each example: `name`, `domain`, `split` ("train", "validation", "test" or ""), `group` ("" if
+    none), `pixel_size` (metres or NaN), `height`, `width`, `latitude` and `longitude` where known, and the user's other
+    columns as text.
+
+    >>> data = load("patches.csv")
+    >>> site_a = data.select(data.table.domain == "site-A")
+    >>> site_a.image(0).shape, site_a.class_names[site_a.target(0)]
+    ((100, 100, 3), 'tumour')
+    """
+
+    name: str
+    task: TaskName
+    table: pd.DataFrame = field(repr=False)
+    options: DataOptions = field(repr=False)
+    _pictures: Pictures = field(repr=False)
+    _targets: Targets = field(repr=False)
+    _loaded: pd.DataFrame = field(repr=False)  # The table before any `select`.
+    _positions: Array = field(repr=False)  # Of each row, in the three above.
+
+    def __len__(self) -> int:
+        return len(self._positions)
+
+    @property
+    def class_names(self) -> tuple[str, ...]:
+        return self._targets.class_names
+
+    @property
+    def channels(self) -> int:
+        return self._pictures.channels
+
+    @property
+    def labels(self) -> Array:
+        """The class index of every example, for classification."""
+        if self._targets.labels is None:
+            raise InputError(f"{self.name} has no label for each image.")
+        return np.asarray(self._targets.labels[self._positions])
+
+    def image(self, i: int) -> Array:
+        """HWC pixels in 0..255: uint8, or float32 where the source has more than 8 bits."""
+        return self._pictures.read(int(self._positions[i]))
+
+    def target(self, i: int) -> Any:
+        """A class index, an HW uint8 mask of class indices (255 is ignored), or (n, 2) float32 points as x, y."""
+        return self._targets.read(int(self._positions[i]))
+
+    def locate(self, i: int, x: float, y: float) -> tuple[float, float] | None:
+        """The latitude and longitude of a pixel of example `i`, if its file is geo-referenced."""
+        place = self._pictures.places.get(int(self._positions[i]))
+        return place and place.locate(x, y)
+
+    def select(self, rows: ArrayLike | slice) -> Self:
+        """The examples at these positions, or where this boolean mask is true. No pixels are copied."""
+        index = rows if isinstance(rows, slice) else np.asarray(rows)
+        if not isinstance(index, slice) and not index.size:
+            index = slice(0)
+        return replace(self, table=self.table.iloc[index].reset_index(drop=True), _positions=self._positions[index])
+
+    def with_domain(self, column: str) -> Self:
+        """The same examples, with the values of `column` as their domains. An empty cell is the domain "unknown"."""
+        return self._with_domains(as_domains(self._loaded[self._column(column)].fillna("").astype(str)))
+
+    def as_one_domain(self, name: str) -> Self:
+        """The same examples, all in the domain `name`."""
+        return self._with_domains(pd.Series(name, self._loaded.index))
+
+    def _with_domains(self, domains: pd.Series) -> Self:
+        table = self.table.assign(domain=domains.to_numpy()[self._positions])
+        return replace(self, table=table, _loaded=self._loaded.assign(domain=domains))
+
+    def metadata(self, columns: Iterable[str]) -> dict[str, Array]:
+        """For each column, float64 quantities with NaN where missing, or an object array of str and None.
+
+        A few whole numbers, such as sites 1, 2 and 3, are categories. The whole dataset decides which a column is, so
+        every selection from it agrees.
+        """
+        found = {name: self._column(name) for name in columns}
+        return {name: as_metadata(column, self._loaded[column])[self._positions] for name, column in found.items()}
+
+    def copies(self) -> Array:
+        """A number for each example, shared by those with the same pixels. It is -1 for images of a single colour."""
+        codes = pd.factorize(self._pictures.digests[self._positions])[0]
+        return np.where(self._pictures.blank[self._positions], -1, codes)
+
+    def fingerprint(self) -> str:
+        """A SHA-256 of the pixels, targets and class names, in order. Where the files lie makes no difference."""
+        state = hashlib.sha256(json.dumps(["version 1", self.task, self.channels, self.class_names]).encode())
+        for digests in (self._pictures.digests, self._targets.digests):
+            state.update(digests[self._positions].astype("<u8").tobytes())
+        return state.hexdigest()
+
+    def _column(self, name: str) -> str:
+        column = find_column(name, self._loaded.columns)
+        # A patient's height, say, which had to make way for the image's.
+        return f"given_{column}" if f"given_{column}" in self._loaded else column

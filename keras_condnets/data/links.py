@@ -1,0 +1,115 @@
+"""What ties examples together, so that they must not lie on both sides of a split."""
+
+from collections.abc import Iterable
+from itertools import chain
+
+import numpy as np
+import pandas as pd
+
+from keras_condnets.data.geography import earth_centred
+from keras_condnets.data.pixels import Array
+from keras_condnets.data.problems import Problems
+
+GROUP_ROLES = ("group", "source_image")
+_SLACK = 1.05  # Coordinates and pixel sizes come rounded.
+_FINEST_MAP = 1e-3  # Metres per pixel. With a finer image, coordinates are those of a laboratory, not of a tile.
+
+
+def group_codes(table: pd.DataFrame) -> dict[str, Array]:
+    """For each column that names groups, a number for each row, or -1 where the cell is empty."""
+    return {
+        role: np.where(table[role] == "", -1, pd.factorize(table[role])[0]) for role in GROUP_ROLES if role in table
+    }
+
+
+def same_code(codes: Array) -> Array:
+    """(n, 2) pairs of rows: enough of them to connect all the rows that share a code other than -1."""
+    rows = np.flatnonzero(codes >= 0)
+    first = np.zeros(codes.max(initial=0) + 1, int)
+    first[codes[rows[::-1]]] = rows[::-1]
+    pairs = np.column_stack([first[codes[rows]], rows])
+    return pairs[pairs[:, 0] != pairs[:, 1]]
+
+
+def connect(count: int, pairs: Iterable[Array]) -> Array:
+    """A number for each of `count` rows, shared by those that a chain of pairs connects."""
+    from scipy.sparse import coo_array
+    from scipy.sparse.csgraph import connected_components
+
+    edges = np.concatenate([np.empty((0, 2), int), *pairs])
+    graph = coo_array((np.ones(len(edges), bool), tuple(edges.T)), shape=(count, count))
+    return np.asarray(connected_components(graph, directed=False)[1])
+
+
+def outranked(codes: Array, ranks: Array) -> Array:
+    """Which rows share their code with a row of higher rank."""
+    highest = np.zeros(codes.max(initial=0) + 1, int)
+    np.maximum.at(highest, codes[codes >= 0], ranks[codes >= 0])
+    return np.asarray((codes >= 0) & (ranks < highest[codes]))
+
+
+def report_divided_groups(table: pd.DataFrame, sides: pd.Series, problems: Problems) -> None:
+    """Note each group whose rows have more than one value in `sides`."""
+    kind = "Groups in two splits (move them, or leave out their rows on the training side with --drop-leaks)"
+    ranks = pd.factorize(sides)[0]
+    reported = np.zeros(len(table), bool)
+    for role, codes in group_codes(table).items():
+        divided = np.unique(codes[outranked(codes, ranks) & ~reported])
+
+        def describe(code: int, role: str = role, codes: Array = codes) -> str:
+            members = sides[codes == code]
+            firsts = members.drop_duplicates().items()
+            found = (f"{side} ({problems.place(row) or table['name'][row]})" for row, side in firsts)
+            return f"{table[role][members.index[0]]} is in {' and in '.join(found)}"
+
+        problems.add_all(kind, divided, describe)
+        reported |= np.isin(codes, divided)
+
+
+class Tiles:
+    """The footprints of the examples that are map tiles, taken as north-up, and which of them touch or overlap.
+
+    Attributes:
+        spots: For each row, the number of its footprint, or -1. Rows with equal footprints share one.
+        centres: (rows, 3) positions in metres, NaN for a row that is no tile.
+    """
+
+    def __init__(self, table: pd.DataFrame) -> None:
+        known = table.reindex(columns=["latitude", "longitude", "pixel_size", "width", "height"]).astype(float)
+        mapped = (known.notna().all(axis=1) & (known["pixel_size"] >= _FINEST_MAP)).to_numpy()
+        footprints, numbers = np.unique(known[mapped].to_numpy(), axis=0, return_inverse=True)
+        self.spots = np.full(len(table), -1)
+        self.spots[mapped] = numbers
+        self.centres = earth_centred(known["latitude"].to_numpy(), known["longitude"].to_numpy())
+        self.centres[~mapped] = np.nan
+        self._rows = np.zeros(len(footprints), int)
+        self._rows[numbers] = np.flatnonzero(mapped)
+        self._touching = _touching(footprints) if mapped.any() else np.empty((0, 2), int)
+
+    def pairs(self) -> Array:
+        """(n, 2) pairs of rows: enough of them to connect all the tiles that touch."""
+        return np.concatenate([same_code(self.spots), self._rows[self._touching]])
+
+    def beside(self, chosen: Array) -> Array:
+        """Which rows touch one of the `chosen` rows without being one of them."""
+        taken = np.zeros(len(self._rows) + 1, bool)  # The spare entry answers for -1.
+        taken[self.spots[chosen & (self.spots >= 0)]] = True
+        near = taken.copy()
+        near[self._touching[taken[self._touching].any(axis=1)]] = True
+        return np.asarray(near[self.spots] & ~chosen)
+
+
+def _touching(footprints: Array) -> Array:
+    from scipy.spatial import KDTree
+
+    latitude, longitude, pixel_size = footprints[:, :3].T
+    centres, extents = earth_centred(latitude, longitude), footprints[:, 3:] * pixel_size[:, None] * _SLACK
+    # Each tile searches as far as its own diagonal, so the larger of two that touch always finds the smaller.
+    nearby = KDTree(centres).query_ball_point(centres, np.hypot(*extents.T), return_sorted=False)
+    one = np.repeat(np.arange(len(centres)), [len(found) for found in nearby])
+    other = np.fromiter(chain.from_iterable(nearby), int, len(one))
+    offsets, angle = centres[other] - centres[one], np.radians(longitude[one])
+    east = offsets[:, 1] * np.cos(angle) - offsets[:, 0] * np.sin(angle)
+    north = np.sqrt(np.maximum((offsets**2).sum(axis=1) - east**2, 0))
+    reach = (extents[one] + extents[other]) / 2
+    return np.column_stack([one, other])[(one != other) & (np.abs(east) <= reach[:, 0]) & (north <= reach[:, 1])]

@@ -1,0 +1,147 @@
+"""The form in which every source hands over its examples, and the checks that need no file to be opened."""
+
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from itertools import chain
+from os import cpu_count
+from pathlib import Path
+from typing import TypeVar
+from unicodedata import normalize
+
+import numpy as np
+import pandas as pd
+
+from keras_condnets.data.columns import (
+    MISSING,
+    SPLITS,
+    as_domains,
+    find_column,
+    numbers,
+    one_spelling,
+    per_value,
+    text_key,
+)
+from keras_condnets.data.options import DataOptions
+from keras_condnets.data.pixel_size import parse_pixel_size
+from keras_condnets.data.pixels import Array
+from keras_condnets.data.problems import Problems
+from keras_condnets.errors import InputError, unknown
+
+T = TypeVar("T")
+_BATCH = 16
+
+
+@dataclass(frozen=True)
+class Listing:
+    """Examples that have been found but not yet checked. A reader for a new layout only has to return one of these.
+
+    Attributes:
+        name: What reports call the dataset.
+        table: Text cells, in columns named by role (`image`, `label`, `domain`, ...) or as the user likes. Its index
+            holds the numbers by which messages name the rows.
+        problems: What is wrong so far.
+        root: The folder that paths in the table start from.
+        arrays: For a role whose content is in memory (`image`, `mask`), that content by row number.
+    """
+
+    name: str
+    table: pd.DataFrame
+    problems: Problems
+    root: Path = Path()
+    arrays: Mapping[str, Sequence[Array] | Array] = field(default_factory=dict)
+
+    def path(self, written: str) -> Path:
+        """The file that a cell names. Windows and macOS spell paths in ways that other systems do not find."""
+        path = self.root / written.replace("\\", "/")
+        spellings = (self.root / normalize(form, written.replace("\\", "/")) for form in ("NFC", "NFD"))
+        return path if written.isascii() else next(filter(Path.exists, chain([path], spellings)), path)
+
+    def read_each(self, role: str, read: Callable[[int], T], positions: Sequence[int]) -> Iterator[tuple[int, T]]:
+        """`read` each position on all cores. An `InputError` becomes a problem of its row, and yields nothing."""
+
+        def attempt(position: int) -> T | InputError:
+            try:
+                return read(position)
+            except InputError as error:
+                # The bare message: a traceback would keep the pixels alive.
+                return InputError(str(error).removeprefix(f"{self.root}/"))
+
+        def batch(start: int) -> list[T | InputError]:
+            return [attempt(position) for position in positions[start : start + _BATCH]]
+
+        starts = range(0, len(positions), _BATCH)
+        pool = ThreadPoolExecutor(1 if role in self.arrays else min(8, cpu_count() or 1))
+        try:
+            for position, result in zip(positions, chain.from_iterable(pool.map(batch, starts)), strict=True):
+                if isinstance(result, InputError):
+                    self.problems.add(f"Unusable {role} files", str(result), self.table.index[position])
+                else:
+                    yield position, result
+        finally:
+            pool.shutdown(cancel_futures=True)  # So that Ctrl-C does not wait for the rest.
+
+
+def tidy(listing: Listing, options: DataOptions) -> Listing:
+    """Keep the rows that `options` asks for, with `domain`, `split`, `group` and the numeric roles in standard form."""
+    table, problems = listing.table, listing.problems
+    table = table.rename(columns={name: f"given_{name}" for name in ("name", "height", "width")})
+    table = table.assign(**{role: "" for role in ("domain", "split", "group", "pixel_size") if role not in table})
+    table["split"] = per_value(table["split"], lambda text: SPLITS.get(text_key(text), text))
+    table["domain"] = as_domains(table["domain"]) if (table["domain"] != "").any() else listing.name
+    table = _chosen_rows(table, options)
+
+    strange = table["split"][~table["split"].isin(SPLITS)]
+    kind = "Unknown splits (use train, validation or test, or ignore the column with --column split=)"
+    problems.add_rows(kind, strange.index, lambda row: repr(strange[row]))
+    if options.group_pattern:
+        table["group"] = _groups_in_names(table["image"], re.compile(options.group_pattern), problems)
+    for role in {"group", "source_image"} & set(table):
+        table[role] = one_spelling(table[role].mask(table[role].str.lower().isin(MISSING), ""))
+    table["pixel_size"] = options.pixel_size or _pixel_sizes(table["pixel_size"], problems)
+    for role, bound in (("latitude", 90), ("longitude", 360)):
+        if role in table:
+            table[role] = _degrees(table[role], bound, problems)
+    return replace(listing, table=table)
+
+
+def _chosen_rows(table: pd.DataFrame, options: DataOptions) -> pd.DataFrame:
+    keep = np.ones(len(table), bool)
+    for name, values in options.where.items():
+        column = table[find_column(name, table.columns)]
+        keys = per_value(column, text_key)
+        wanted = [SPLITS.get(key, key) if column.name == "split" else key for key in map(text_key, values)]
+        for value, key in zip(values, wanted, strict=True):
+            if not (keys == key).any():
+                raise unknown(name, value, column.unique()[:1000])
+        keep &= keys.isin(wanted).to_numpy()
+    if not keep.any():
+        raise InputError(f"No row meets all of the conditions in `where`: {options.where}.")
+    return table[keep].groupby("split").head(options.limit or len(table)).copy()
+
+
+def _groups_in_names(names: pd.Series, pattern: re.Pattern[str], problems: Problems) -> pd.Series:
+    groups = per_value(names, lambda name: (found := pattern.search(name)) and found[min(1, pattern.groups)])
+    problems.add_rows(f"Names that do not match {pattern.pattern}", names.index[groups.isna()], names.get)
+    return groups.fillna("").astype(str)
+
+
+def _pixel_sizes(column: pd.Series, problems: Problems) -> pd.Series:
+    def metres(text: str) -> float:
+        with suppress(InputError):
+            return parse_pixel_size(text)
+        return np.nan
+
+    sizes = per_value(column, metres)
+    wrong = column.index[sizes.isna() & ~column.str.lower().isin(MISSING)]
+    problems.add_rows("Unknown pixel sizes (write 0.3, 30cm, 0.5um or 40x)", wrong, lambda row: repr(column[row]))
+    return sizes
+
+
+def _degrees(column: pd.Series, bound: int, problems: Problems) -> Array:
+    values, wrong = numbers(column)
+    kind = f"Not a {column.name} in decimal degrees (or ignore the column with --column {column.name}=)"
+    problems.add_rows(kind, column.index[wrong | (np.abs(values) > bound)], lambda row: repr(column[row]))
+    return values

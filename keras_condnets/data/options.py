@@ -1,0 +1,93 @@
+"""What a user can say about a dataset, beyond where it is."""
+
+import re
+from typing import Annotated, Any, Literal, TypeAlias
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt, field_validator
+
+from keras_condnets.data.columns import ROLES, column_key
+from keras_condnets.data.pixel_size import parse_pixel_size
+from keras_condnets.errors import unknown
+
+TaskName: TypeAlias = Literal["classification", "segmentation", "detection"]
+
+
+def _listed(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+_MaskValue: TypeAlias = int | Annotated[str, Field(pattern="^#[0-9a-fA-F]{6}$")]
+
+
+class DataOptions(BaseModel):
+    """How to read a dataset. Everything is optional, and everything can be written in TOML.
+
+    Attributes:
+        columns: The user's column (or, in a folder, subfolder) for a role, as in `{"image": "path"}`. An empty
+            name leaves the role unfilled.
+        task: Needed only if the data has several kinds of target, or to read masks as instances for detection.
+        classes: The class names, in the order wanted. For masks of class indices, the name of each index.
+        mask_values: For each class, its value(s) or "#rrggbb" colour(s) in the masks.
+        mask_threshold: Reads masks with soft edges as two classes, split at this value.
+        mask_suffix: What a mask's file name adds to its image's, as in "_2ndHO".
+        ignore: A mask value or colour that is neither trained on nor scored.
+        value_range: The values that stand for black and white, in every image.
+        bands: The bands to use, counted from 1.
+        pixel_size: Of every image: metres, or text such as "0.5um". It overrides the files and the manifest.
+        group_pattern: A regular expression that finds the group in an image's path: its first group, or all of it.
+        drop_leaks: If a group lies in two splits, leave out its rows on the training side instead of stopping.
+        where: Keeps only the rows that have one of these values in each of these columns.
+        limit: Keeps only the first so many rows of each split that pass `where`.
+        crop: Keeps only a central square of this side. For classification.
+
+    >>> DataOptions(columns={"group": "barcode"}, where={"split": "test"})
+    """
+
+    model_config = ConfigDict(frozen=True, extra="forbid", coerce_numbers_to_str=True)
+
+    columns: dict[str, str] = {}
+    task: TaskName | None = None
+    classes: tuple[str, ...] | None = None
+    mask_values: dict[str, Annotated[tuple[_MaskValue, ...], BeforeValidator(_listed)]] = {}
+    mask_threshold: PositiveInt | None = None
+    mask_suffix: str | None = None
+    ignore: _MaskValue | None = None
+    value_range: tuple[float, float] | None = None
+    bands: tuple[PositiveInt, ...] | None = None
+    pixel_size: Annotated[float, BeforeValidator(parse_pixel_size)] | None = None
+    group_pattern: str | None = None
+    drop_leaks: bool = False
+    where: dict[str, Annotated[tuple[str, ...], BeforeValidator(_listed)]] = {}
+    limit: PositiveInt | None = None
+    crop: PositiveInt | None = None
+
+    @field_validator("columns")
+    @classmethod
+    def _known_roles(cls, columns: dict[str, str]) -> dict[str, str]:
+        for role in columns:
+            if column_key(role) not in ROLES:
+                raise unknown("column role", role, ROLES)
+        return {column_key(role): name for role, name in columns.items()}
+
+    @field_validator("classes")
+    @classmethod
+    def _distinct(cls, classes: tuple[str, ...] | None) -> tuple[str, ...] | None:
+        if classes is not None and len(set(classes)) < max(2, len(classes)):
+            raise ValueError(f"Expected two or more different class names, got {list(classes)}.")
+        return classes
+
+    @field_validator("value_range")
+    @classmethod
+    def _rising(cls, value_range: tuple[float, float] | None) -> tuple[float, float] | None:
+        if value_range and not value_range[0] < value_range[1]:
+            raise ValueError(f"Expected [black, white] with black below white, got {list(value_range)}.")
+        return value_range
+
+    @field_validator("group_pattern")
+    @classmethod
+    def _regular(cls, pattern: str | None) -> str | None:
+        try:
+            re.compile(pattern or "")
+        except re.error as error:
+            raise ValueError(f"Expected a regular expression, got {pattern!r}: {error}.") from error
+        return pattern

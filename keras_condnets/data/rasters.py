@@ -1,0 +1,156 @@
+"""Rasters read through GDAL: which bands are picture, how they scale, and windows that match the whole image."""
+
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from keras_condnets.data.pixels import (
+    Array,
+    ValueRange,
+    adapt_channels,
+    band_indices,
+    check_channels,
+    full_scale,
+    rescale,
+)
+from keras_condnets.errors import InputError
+from keras_condnets.files import PathLike
+
+Raster: TypeAlias = Any  # An open rasterio dataset.
+Window: TypeAlias = tuple[tuple[int, int], tuple[int, int]]  # (top, bottom), (left, right)
+
+# The driver is always named, since GDAL would otherwise open a "TIFF" that is really a pointer to files or servers.
+_DRIVERS = {b"II": "GTiff", b"MM": "GTiff", b"\x89P": "PNG", b"P5": "PNM", b"P6": "PNM"}
+_SCAN_SIDE = 2048
+
+# Most TIFFs are not maps. The filter is global because `catch_warnings` is not safe in threads.
+warnings.filterwarnings("ignore", message="Dataset has no geotransform")
+
+
+def raster_driver(path: PathLike) -> str | None:
+    """The GDAL driver for the file, by its content: "GTiff" for any TIFF."""
+    with Path(path).open("rb") as file:
+        return _DRIVERS.get(file.read(2))
+
+
+@contextmanager
+def open_raster(path: PathLike, page: int = 0) -> Iterator[Raster]:
+    """Open a TIFF (or one zero-based `page` of a stack), a PNG or a PPM with rasterio."""
+    import rasterio
+
+    location = Path(path).absolute()
+    name = f"GTIFF_DIR:{page + 1}:{location}" if page else location
+    with rasterio.open(name, driver=raster_driver(location) or "GTiff") as raster:
+        yield raster
+
+
+def count_pages(raster: Raster) -> int:
+    """How many pages a TIFF stack has. A page of another size, such as a thumbnail, ends the stack."""
+    size = f"({raster.width}P x {raster.height}L x "
+    pages = raster.tags(ns="SUBDATASETS")
+    count = 1
+    while size in pages.get(f"SUBDATASET_{count + 1}_DESC", ""):
+        count += 1
+    return count
+
+
+def looks_like_alpha(samples: Array) -> bool:
+    """Whether a band is mostly one opaque value wherever it is not zero, which measured light never is."""
+    visible = samples[samples > 0]
+    return not visible.size or bool(np.mean(visible == visible.max()) >= 0.5)
+
+
+def alpha_band(raster: Raster) -> int | None:
+    """The one-based band that holds transparency, if any.
+
+    A TIFF's word is not enough: GDAL tags the fourth of any four 8-bit bands as alpha, near infrared included.
+    """
+    tagged = [band for band, kind in enumerate(raster.colorinterp, 1) if kind.name == "alpha"]
+    if not tagged:
+        return None
+    sample = raster.read(tagged[0], out_shape=(min(raster.height, 256), min(raster.width, 256)))
+    return tagged[0] if raster.driver != "GTiff" or looks_like_alpha(sample) else None
+
+
+def palette(raster: Raster) -> Array | None:
+    """The (entries, 3) colours that the values of the raster's only band stand for, if it has such a table."""
+    if raster.colorinterp[0].name != "palette":
+        return None
+    return np.array([colour[:3] for _, colour in sorted(raster.colormap(1).items())], np.uint8)
+
+
+class RasterPixels:
+    """The pixels of an open raster, window by window. Every window is a slice of what `read_image` gives.
+
+    Bands and scale are settled once, here. For more than 8 bits with no `value_range`, that reads the file through
+    in bounded memory. Like the raster under it, this serves one thread at a time.
+
+    >>> with open_raster("scene.tif") as raster:
+    ...     source = RasterPixels(raster, channels=3)
+    ...     pixels, valid = source.read(((0, 512), (0, 512))), source.valid(((0, 512), (0, 512)))
+    """
+
+    def __init__(
+        self,
+        raster: Raster,
+        *,
+        channels: int | None = None,
+        bands: Sequence[int] | None = None,
+        value_range: ValueRange | None = None,
+    ) -> None:
+        self.raster = raster
+        self.alpha = alpha_band(raster)
+        self.bands = list(bands or (band for band in raster.indexes if band != self.alpha))
+        band_indices(tuple(self.bands), raster.count)
+        self._palette = palette(raster)
+        if self._palette is not None and (self._palette == self._palette[:, :1]).all():
+            self._palette = self._palette[:, :1]
+        found = len(self.bands) if self._palette is None else self._palette.shape[1]
+        check_channels(found, channels)
+        self.channels = channels or found
+        if "complex" in raster.dtypes[0]:
+            raise InputError(f"Expected pixels that are real numbers, got {raster.dtypes[0]}.")
+        is_8_bit = raster.dtypes[0] == "uint8" or self._palette is not None
+        self.value_range = value_range or (None if is_8_bit else self._full_scale())
+
+    def read(self, window: Window | None = None) -> Array:
+        """HWC pixels in 0..255. Nodata of a raster with more than 8 bits is black."""
+        samples = self._samples(window)
+        pixels = rescale(samples if self._palette is None else self._palette[samples[..., 0]], self.value_range)
+        if self._palette is None and pixels.dtype != np.uint8:
+            pixels[~self._measured(samples)] = 0
+        return np.ascontiguousarray(adapt_channels(pixels, self.channels))
+
+    def valid(self, window: Window | None = None) -> Array:
+        """An HW array, false where the pixel is transparent, masked, or nodata in every band."""
+        valid: Array = self._measured(self._samples(window)).any(axis=-1)
+        flags = {flag.name for flag in self.raster.mask_flag_enums[0]}
+        if self.alpha:
+            valid &= self.raster.read(self.alpha, window=window) > 0
+        if flags == {"per_dataset"}:
+            valid &= self.raster.read_masks(1, window=window) > 0
+        return valid
+
+    def _samples(self, window: Window | None) -> Array:
+        return np.moveaxis(self.raster.read(self.bands, window=window), 0, -1)
+
+    def _measured(self, samples: Array) -> Array:
+        measured: Array = np.isfinite(samples)
+        return measured if self.raster.nodata is None else measured & (samples != self.raster.nodata)
+
+    def _full_scale(self) -> ValueRange:
+        height, width = self.raster.shape
+        # Whole blocks, so that a file stored in strips is decoded once.
+        columns = min(width, max(_SCAN_SIDE, self.raster.block_shapes[0][1]))
+        rows = max(1, _SCAN_SIDE**2 // columns)
+        extremes = []
+        for top in range(0, height, rows):
+            for left in range(0, width, columns):
+                samples = self._samples(((top, min(top + rows, height)), (left, min(left + columns, width))))
+                if (measured := samples[self._measured(samples)]).size:
+                    extremes += [measured.min(), measured.max()]
+        return full_scale(np.array(extremes, self.raster.dtypes[0]))

@@ -1,0 +1,155 @@
+"""From whatever the user names to a checked `Dataset`."""
+
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import NoReturn
+
+import numpy as np
+import pandas as pd
+from numpy.typing import ArrayLike
+
+from keras_condnets.data.archives import list_archives, list_arrays
+from keras_condnets.data.columns import TARGET_ROLES, column_key
+from keras_condnets.data.dataset import Dataset, Pictures, Targets
+from keras_condnets.data.folders import list_folder
+from keras_condnets.data.images import IMAGE_SUFFIXES, find_images
+from keras_condnets.data.labels import read_labels
+from keras_condnets.data.links import report_divided_groups
+from keras_condnets.data.listing import Listing, tidy
+from keras_condnets.data.manifests import MANIFEST_SUFFIXES, is_manifest, list_manifest
+from keras_condnets.data.masks import read_masks
+from keras_condnets.data.options import DataOptions, TaskName
+from keras_condnets.data.pictures import survey_pictures, with_picture_columns
+from keras_condnets.data.points import read_points
+from keras_condnets.data.problems import Problems
+from keras_condnets.errors import InputError
+from keras_condnets.files import PathLike
+
+_TargetReader = Callable[[Listing, Pictures, DataOptions, Sequence[str] | None], Targets]
+_TARGET_READERS: dict[TaskName, _TargetReader] = {
+    "classification": read_labels,
+    "segmentation": read_masks,
+    "detection": read_points,
+}
+
+
+def load(
+    source: PathLike | Listing,
+    options: DataOptions | None = None,
+    *,
+    class_names: Sequence[str] | None = None,
+    channels: int | None = None,
+) -> Dataset:
+    """Read and check a labelled dataset. One `InputError` lists everything that is wrong with it.
+
+    Args:
+        source: A CSV manifest, a folder, a `.npz` file, or the `Listing` that a reader of another layout made.
+        options: Column names, filters and the like.
+        class_names: Those of an existing model. Labels are matched to them by name, and any other is an error.
+        channels: Those of an existing model. Grey and RGB are converted to fit.
+
+    >>> load("patches.csv", DataOptions(columns={"domain": "hospital"})).class_names
+    ('normal', 'tumour')
+    """
+    options = options or DataOptions()
+    listing = tidy(source if isinstance(source, Listing) else _list(Path(source), options, list_folder), options)
+    task = _task(listing, options)
+    if options.crop and task != "classification":
+        raise InputError(f"`crop` is for classification, and {listing.name} is for {task}.")
+    pictures = survey_pictures(listing, options, channels)
+    targets = _TARGET_READERS[task](listing, pictures, options, class_names)
+    table = with_picture_columns(listing.table, pictures)
+    if not options.drop_leaks:
+        report_divided_groups(table, table["split"].replace("", "train"), listing.problems)
+    return _checked(listing, task, table, options, pictures, targets)
+
+
+def load_unlabelled(
+    source: PathLike | Listing, options: DataOptions | None = None, *, channels: int | None = None
+) -> Dataset:
+    """Read and check images without targets: one file, every image under a folder, a manifest or a `.npz` file."""
+    options = options or DataOptions()
+    listing = tidy(source if isinstance(source, Listing) else _list(Path(source), options, _list_images), options)
+    pictures = survey_pictures(listing, options, channels)
+
+    def no_target(position: int) -> NoReturn:
+        raise InputError(f"{listing.name} was loaded without labels.")
+
+    targets = Targets(no_target, (), np.zeros(len(listing.table), np.uint64))
+    table = with_picture_columns(listing.table, pictures)
+    return _checked(listing, options.task or "classification", table, options, pictures, targets)
+
+
+def from_arrays(
+    name: str,
+    arrays: Mapping[str, ArrayLike],
+    options: DataOptions | None = None,
+    *,
+    class_names: Sequence[str] | None = None,
+    channels: int | None = None,
+) -> Dataset:
+    """`load` for arrays in memory, named as in a `.npz` file.
+
+    >>> from_arrays("digits", {"image": images, "label": labels, "domain": writers})
+    """
+    named = {column_key(key): np.asarray(array) for key, array in arrays.items()}
+    listing = list_arrays(name, [("", named)], options or DataOptions())
+    return load(listing, options, class_names=class_names, channels=channels)
+
+
+def _checked(
+    listing: Listing, task: TaskName, table: pd.DataFrame, options: DataOptions, pictures: Pictures, targets: Targets
+) -> Dataset:
+    listing.problems.check()
+    table = table.reset_index(drop=True)
+    return Dataset(listing.name, task, table, options, pictures, targets, table, np.arange(len(table)))
+
+
+def _list(path: Path, options: DataOptions, list_files: Callable[[Path, DataOptions], Listing]) -> Listing:
+    suffix = path.suffix.lower()
+    if not path.exists():
+        raise InputError(f"{path}: No such file or folder.")
+    if path.is_dir():
+        files = sorted(file for file in path.iterdir() if file.is_file() and not file.name.startswith((".", "~$")))
+        tables = [file for file in files if file.suffix.lower() in (".csv", ".tsv") and is_manifest(file, options)]
+        if len(tables) > 1:
+            raise InputError(f"{path} holds several manifests. Name one: {', '.join(map(str, tables))}.")
+        if tables:
+            return list_manifest(tables[0], options)
+        archives = [file for file in files if file.suffix.lower() == ".npz"]
+        if archives and not find_images(path):
+            return list_archives(path.resolve().name, archives, options)
+        return list_files(path, options)
+    if suffix == ".npz":
+        generic = path.stem.lower() in ("train", "val", "validation", "test", "data")
+        return list_archives(path.resolve().parent.name if generic else path.stem, [path], options)
+    if suffix in MANIFEST_SUFFIXES:
+        return list_manifest(path, options)
+    if suffix in IMAGE_SUFFIXES and list_files is _list_images:
+        return list_files(path, options)
+    hint = " Save the sheet as 'CSV UTF-8'." if suffix in (".xlsx", ".xls", ".ods") else ""
+    raise InputError(f"{path}: Expected a CSV manifest, a folder or a .npz file.{hint}")
+
+
+def _list_images(path: Path, options: DataOptions) -> Listing:
+    root, files = (path, find_images(path)) if path.is_dir() else (path.parent, [path])
+    if not files:
+        raise InputError(f"{path} holds no images.")
+    table = pd.DataFrame({"image": [file.relative_to(root).as_posix() for file in files]})
+    return Listing(path.resolve().stem, table, Problems(str(path)), root.absolute())
+
+
+def _task(listing: Listing, options: DataOptions) -> TaskName:
+    table, source = listing.table, listing.problems.source
+    possible = [task for task in _TARGET_READERS if TARGET_ROLES[task] in table]
+    if options.task in possible or (options.task == "detection" and "mask" in table):
+        return options.task
+    named = [task for task in possible if TARGET_ROLES[task] in options.columns] or possible
+    if len(named) == 1 and not options.task:
+        return named[0]
+    if len(named) > 1 and not options.task:
+        choices = " or ".join(f"--column {TARGET_ROLES[task]}={TARGET_ROLES[task]}" for task in named)
+        raise InputError(f"{source} has targets for {' and '.join(named)}. Choose with `task`, or {choices}.")
+    roles = [TARGET_ROLES[options.task]] if options.task else list(TARGET_ROLES.values())
+    found = ", ".join(column for column in table if table[column].dtype.kind != "f" and (table[column] != "").any())
+    raise InputError(f"{source}: Expected {' or '.join(roles)}, got {found}. Name yours with --column {roles[0]}=NAME.")

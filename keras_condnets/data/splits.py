@@ -1,0 +1,148 @@
+"""Dividing a dataset into training, validation and test, with nothing that belongs together on both sides."""
+
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from keras_condnets.data.columns import text_key
+from keras_condnets.data.dataset import Dataset
+from keras_condnets.data.links import Tiles, connect, group_codes, outranked, report_divided_groups, same_code
+from keras_condnets.data.pixels import Array
+from keras_condnets.data.problems import Problems
+from keras_condnets.data.stratified import draw_units
+from keras_condnets.errors import InputError, unknown
+
+_TRAIN, _VALIDATION, _TEST = range(3)
+_KEPT_WHOLE = {"group": "groups", "source_image": "crops of one image"}
+
+
+class Splits(NamedTuple):
+    """The three parts of a dataset, and a sentence for reports that says how they were made."""
+
+    train: Dataset
+    validation: Dataset
+    test: Dataset
+    rule: str
+
+
+def split(dataset: Dataset, *, hold_out: Iterable[str] = (), validation: float = 0.15, seed: int = 0) -> Splits:
+    """Divide `dataset`, honouring its `split` column.
+
+    Held-out domains and rows marked test are the test set. If no row is marked validation, the share `validation` of
+    the rest is drawn, evenly over classes and domains as far as groups, crops of one image, duplicate images and
+    touching map tiles allow: those never lie on both sides. Where the user's own division separates copies of an image,
+    the copy on the training side is left out. Where it separates a group, that is an error unless `drop_leaks` is set.
+
+    >>> train, validation, test, rule = split(load("patches.csv"), hold_out=["site-D"])
+    """
+    if not 0 <= validation < 1:
+        raise InputError(f"Expected validation as a share from 0 up to 1, such as 0.15, got {validation}.")
+    table = dataset.table
+    held = _domains_named(dataset, [hold_out] if isinstance(hold_out, str) else hold_out)
+    is_held = table["domain"].isin(held).to_numpy()
+    marked_test = (table["split"] == "test").to_numpy()
+    sides = np.select([is_held | marked_test, table["split"] == "validation"], [_TEST, _VALIDATION], _TRAIN)
+    if not dataset.options.drop_leaks:
+        problems = Problems(dataset.name)
+        names = np.array(["train", "validation", "held-out or test data"])
+        report_divided_groups(table, pd.Series(names[sides]), problems)
+        problems.check()
+
+    tested = [f"the held-out {', '.join(held)}"] * bool(held) + ["the rows marked test"] * bool(marked_test.any())
+    rule = [f"Test is {' and '.join(tested)}"] if tested else []
+    kept = np.ones(len(table), bool)
+    notes = []
+    for reason, leaking, drop in _leaks(dataset, sides):
+        if count := int((leaking & kept).sum()):
+            notes.append(f"{count:,} on the training side that {reason} were {'left out' if drop else 'kept'}")
+            kept &= ~(leaking & drop)
+
+    pool = np.flatnonzero(kept & (sides == _TRAIN))
+    if not len(pool):
+        why = "; ".join(rule + notes) or "Every row is marked validation"
+        raise InputError(f"Nothing of {dataset.name} is left to train on. {why}. --column split= ignores the marks.")
+    if (kept & (sides == _VALIDATION)).any():
+        rule.append("validation is the rows marked so")
+    elif validation:
+        drawn, border, how = _draw_validation(dataset.select(pool), validation, np.random.default_rng(seed))
+        sides[pool[drawn]], kept[pool[border]] = _VALIDATION, False
+        rule.append(f"validation is {drawn.mean():.0%} of the training data, drawn with seed {seed}{how}")
+    else:
+        rule.append("there is no validation set")
+    sentence = "; ".join(rule + notes)
+    train, checked, test = (dataset.select(kept & (sides == side)) for side in (_TRAIN, _VALIDATION, _TEST))
+    return Splits(train, checked, test, f"{sentence[0].upper()}{sentence[1:]}.")
+
+
+def _domains_named(dataset: Dataset, names: Iterable[str]) -> list[str]:
+    table = dataset.table
+    domains = {text_key(domain): domain for domain in table["domain"].unique()}
+    found = []
+    for name in map(str, names):
+        if text_key(name) not in domains:
+            for column in table.columns[(table == name).any()]:
+                raise InputError(f"{name!r} is no domain, but a value of {column!r}. Add --column domain={column}.")
+            raise unknown("domain", name, domains.values())
+        found.append(domains[text_key(name)])
+    return list(dict.fromkeys(found))
+
+
+def _leaks(dataset: Dataset, sides: Array) -> Iterator[tuple[str, Array, bool]]:
+    """For each way in which rows can give away a later split: its wording, those rows, and whether they have to go."""
+    if sides.min(initial=_TEST) == sides.max(initial=_TRAIN):
+        return
+    yield "duplicate an image of another split", outranked(dataset.copies(), sides), True
+    for codes in group_codes(dataset.table).values():
+        yield "share a group with another split", outranked(codes, sides), True
+    tiles = Tiles(dataset.table)
+    touching = tiles.beside(sides == _TEST) | tiles.beside(sides >= _VALIDATION)
+    # Official splits of map tiles, such as Inria's, do touch.
+    yield "touch a map tile of another split", touching, dataset.options.drop_leaks
+
+
+def _draw_validation(pool: Dataset, share: float, random: np.random.Generator) -> tuple[Array, Array, str]:
+    """Which rows become validation, which are left out for touching those, and the words for how it was done."""
+    table, tiles = pool.table, Tiles(pool.table)
+    ties = {_KEPT_WHOLE[role]: same_code(codes) for role, codes in group_codes(table).items()}
+    ties["duplicate images"] = same_code(pool.copies())
+    solid = connect(len(pool), [*ties.values(), same_code(tiles.spots)])
+    ties["touching map tiles"] = tiles.pairs()
+    domains = pd.factorize(table["domain"])[0]
+    units = _cut_mosaics(connect(len(pool), ties.values()), solid, domains, tiles, share, random)
+
+    by_class = pool.task == "classification" and bool(pool.class_names)
+    drawn = draw_units(units, pool.labels if by_class else None, domains, share, random)
+    border = tiles.beside(drawn)
+    whole = " and ".join(", ".join(name for name, pairs in ties.items() if len(pairs)).rsplit(", ", 1))
+    if not drawn.any() or (drawn | border).all():
+        raise InputError(
+            f"No validation set can be drawn from the {len(pool):,} training example(s) of {pool.name} that leaves "
+            f"every class something to train on{f' and keeps {whole} together' if whole else ''}. Add data, or mark "
+            "the validation rows in a `split` column."
+        )
+    strata = " and ".join(["class"] * by_class + ["domain"] * bool(domains.any()))
+    how = (f" by {strata}" if strata else "") + (f", never dividing {whole}" if whole else ", image by image")
+    return drawn, border, how + (f" ({border.sum():,} tiles along its edge were left out)" if border.any() else "")
+
+
+def _cut_mosaics(
+    units: Array, solid: Array, domains: Array, tiles: Tiles, share: float, random: np.random.Generator
+) -> Array:
+    """Make one corner of each large mosaic a unit of its own: whole, a mosaic could never be part of validation.
+
+    `solid` numbers the pieces that cannot be cut. The caller leaves out the tiles along the cut.
+    """
+    units = units.copy()
+    large = (np.bincount(units)[units] > 2 * share * np.bincount(domains)[domains]) & (tiles.spots >= 0)
+    for unit in np.unique(units[large]):
+        rows = np.flatnonzero(units == unit)
+        mapped = rows[tiles.spots[rows] >= 0]
+        centres = tiles.centres[mapped]
+        corner = centres[np.argmax(centres @ random.normal(size=3))]
+        nearest = mapped[np.argsort(np.linalg.norm(centres - corner, axis=1), kind="stable")]
+        cut = np.isin(solid, solid[nearest[: max(1, round(share * len(rows)))]])
+        if (cut | tiles.beside(cut))[rows].mean() <= max(0.5, 2 * share):
+            units[cut] = units.max() + 1
+    return units

@@ -1,0 +1,115 @@
+"""CSV files as people save them, and text that stays text when a spreadsheet opens ours."""
+
+import csv
+import re
+from collections.abc import Callable, Iterator
+from itertools import islice
+from pathlib import Path
+from typing import TextIO
+
+import pandas as pd
+
+from keras_condnets.data.columns import column_key
+from keras_condnets.data.problems import Problems
+from keras_condnets.errors import InputError
+
+MAX_ROWS = 5_000_000
+MAX_BYTES = 2 * 2**30
+_DELIMITERS = ",;\t|"
+_LINES_ABOVE_HEADER = 50
+_CHUNK = 20_000
+_DECIMAL_COMMA = "[-+\N{MINUS SIGN}]?[0-9]*,[0-9]+(?:[eE][-+]?[0-9]+)?"
+
+
+def spreadsheet_text(value: object) -> str:
+    """`value` as the text of a CSV cell that a spreadsheet will not run as a formula.
+
+    >>> spreadsheet_text("=1+1"), spreadsheet_text("-3.5")
+    ("'=1+1", '-3.5')
+    """
+    text = str(value)
+    risky = text.startswith(("\t", "\r", "\n")) or text.lstrip().startswith(("=", "+", "-", "@"))
+    return f"'{text}" if risky and not re.fullmatch(r"[-+]\d+(\.\d+)?([eE][-+]?\d+)?", text) else text
+
+
+def _open(path: Path) -> TextIO:
+    return path.open(encoding="utf-8-sig", newline="")
+
+
+def find_header(path: Path, score: Callable[[list[str]], int]) -> tuple[int, str, list[str]]:
+    """The line number, delimiter and column names of the header: the first line whose names `score` highest.
+
+    If no line scores, it is the first one with the most cells.
+    """
+    with _open(path) as file:
+        lines = list(islice(iter(lambda: file.readline(100_000), ""), _LINES_ABOVE_HEADER))
+    readings = [
+        (number, delimiter, [column_key(cell) for cell in cells])
+        for number, line in enumerate(lines, 1)
+        for delimiter in _DELIMITERS
+        for cells in csv.reader([line], delimiter=delimiter, skipinitialspace=True)
+    ]
+    if not any(any(names) for _, _, names in readings):
+        raise InputError("The file is empty.")
+    return max(readings, key=lambda reading: (score(reading[2]), sum(map(bool, reading[2])), -reading[0]))
+
+
+def _check_limits(path: Path) -> None:
+    if (size := path.stat().st_size) > MAX_BYTES:
+        raise InputError(f"It has {size:,} bytes. The limit for a table is {MAX_BYTES:,}.")
+    with path.open("rb") as file:
+        lines = sum(max(block.count(b"\n"), block.count(b"\r")) for block in iter(lambda: file.read(2**20), b""))
+    if lines > MAX_ROWS + _LINES_ABOVE_HEADER:
+        raise InputError(f"It has {lines:,} rows. The limit is {MAX_ROWS:,}.")
+
+
+def read_table(path: Path, score: Callable[[list[str]], int], problems: Problems) -> pd.DataFrame:
+    """A CSV file as stripped text, indexed by the row numbers that a spreadsheet shows. See `find_header` on `score`.
+
+    Titles above the header, empty rows, repeats of the header and unnamed columns are left out.
+    """
+    _check_limits(path)
+    header_line, delimiter, names = find_header(path, score)
+    if twice := {name for name in names if name and names.count(name) > 1}:
+        raise InputError(f"The header on row {header_line} has more than one column {', '.join(sorted(twice))}.")
+
+    def records(file: TextIO) -> Iterator[tuple[int, list[str]]]:
+        number = header_line
+        try:
+            lines = islice(file, header_line, None)
+            for cells in csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True):
+                number += 1
+                if len(cells) != len(names):
+                    if "".join(cells[len(names) :]).strip():
+                        kind = f"More cells than the header's {len(names)} (quote any cell that holds {delimiter!r})"
+                        problems.add(kind, delimiter.join(cells)[:200], number)
+                        continue
+                    cells = (cells + [""] * len(names))[: len(names)]
+                yield number, cells
+        except csv.Error as error:
+            raise InputError(f"Row {number + 1} has a quotation mark out of place: {error}.") from error
+
+    chunks = []
+    with _open(path) as file:
+        stream = records(file)
+        while chunk := dict(islice(stream, _CHUNK)):
+            chunks.append(pd.DataFrame(list(chunk.values()), index=list(chunk), columns=names, dtype=str))
+    whole = pd.concat(chunks) if chunks else pd.DataFrame(columns=names, dtype=str)
+    table = pd.DataFrame({name: whole[name].str.strip() for name in names if name}, index=whole.index)
+    table = table[(table != "").any(axis=1)]
+    repeats = table
+    for name in table:
+        repeats = repeats[repeats[name].str.lower().str.replace("[ _-]+", "_", regex=True) == name]
+    table = table.drop(repeats.index)
+    return table.assign(**{name: _with_decimal_points(table[name], delimiter) for name in table})
+
+
+def _with_decimal_points(column: pd.Series, delimiter: str) -> pd.Series:
+    """A column of numbers with decimal commas, rewritten with points. Any other column is left as it is."""
+    with_comma = column[column.str.contains(",", regex=False)]
+    if with_comma.empty or not with_comma.str.fullmatch(_DECIMAL_COMMA).all():
+        return column
+    # Only a semicolon vouches that 1,234 is not a thousand and more.
+    if delimiter != ";" and with_comma.str.fullmatch(r"-?[1-9]\d{0,2},\d{3}").all():
+        return column
+    return column.str.replace(",", ".", regex=False)

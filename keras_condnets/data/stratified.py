@@ -1,0 +1,53 @@
+"""Drawing a share of the rows in whole units, evenly over classes and domains."""
+
+import numpy as np
+import pandas as pd
+
+from keras_condnets.data.pixels import Array
+
+
+def draw_units(units: Array, labels: Array | None, domains: Array, share: float, random: np.random.Generator) -> Array:
+    """Which rows are drawn: whole `units`, and never the last of a class. None are if that cannot be done.
+
+    The strata are all rows, each domain, each class, and each class within each domain. Units are visited in random
+    order, and one is taken if that brings the strata closer to their quotas, by squared error over stratum size.
+    """
+    from scipy.sparse import coo_array
+
+    classes = np.zeros_like(domains) if labels is None else pd.factorize(labels)[0]
+    cells = pd.factorize(domains * (classes.max() + 1) + classes)[0]
+    kinds = [classes, domains, cells, np.zeros_like(domains)]
+    starts = np.cumsum([0] + [kind.max() + 1 for kind in kinds])
+    strata = np.concatenate([kind + start for kind, start in zip(kinds, starts[:-1], strict=True)])
+    members = coo_array((np.ones(len(strata), int), (np.tile(units, len(kinds)), strata))).tocsr()
+
+    # Plain lists: the loop is sequential, and NumPy's scalars would make it ten times slower.
+    bounds, stratum_of, count_of = members.indptr.tolist(), members.indices.tolist(), members.data.tolist()
+    totals = np.bincount(strata).tolist()
+    taken = [0] * len(totals)
+    drawn = np.zeros(units.max() + 1, bool)
+
+    def holding(unit: int) -> list[tuple[int, int]]:
+        span = slice(bounds[unit], bounds[unit + 1])
+        return list(zip(stratum_of[span], count_of[span], strict=True))
+
+    def take(unit: int, protected: int) -> None:
+        """Draw the unit, unless that empties one of the first `protected` strata."""
+        if all(s >= protected or taken[s] + count < totals[s] for s, count in holding(unit)):
+            drawn[unit] = True
+            for s, count in holding(unit):
+                taken[s] += count
+
+    order = random.permutation(np.unique(units))
+    for unit in order.tolist():
+        if sum(count * (2 * share - (2 * taken[s] + count) / totals[s]) for s, count in holding(unit)) > 0:
+            take(unit, protected=starts[2])
+
+    # Units too coarse for any quota, such as one for each domain, can leave far too little. Add the smallest ones.
+    sizes, quota = np.bincount(units), share * len(units)
+    for unit in order[np.argsort(sizes[order], kind="stable")].tolist():
+        if taken[-1] >= quota / 2 or (taken[-1] and taken[-1] + sizes[unit] > 2 * quota):
+            break
+        if not drawn[unit]:
+            take(unit, protected=starts[1])
+    return np.asarray(drawn[units])
