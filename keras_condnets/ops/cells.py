@@ -43,9 +43,9 @@ class Division:
 
     @property
     def _may_be_ragged(self) -> bool:
-        if self.cell is self.length or _is_one(self.cell):
-            return False
-        return not (isinstance(self.length, int) and isinstance(self.cell, int) and self.length % self.cell == 0)
+        if all(isinstance(size, int) for size in (self.length, self.cell, self.count)):
+            return bool(self.count * self.cell != self.length)
+        return not (self.cell is self.length or _is_one(self.cell))
 
 
 class Grid:

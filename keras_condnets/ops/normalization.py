@@ -11,6 +11,7 @@ from typing import NamedTuple
 from keras import ops
 
 from keras_condnets.ops.cells import Division, Grid
+from keras_condnets.ops.replicas import sum_over_replicas
 from keras_condnets.ops.types import Tensor
 
 
@@ -34,7 +35,7 @@ def normalize(moments: Moments, scale: Tensor, shift: Tensor, grid: Grid, epsilo
 def batch_moments(x: Tensor, synchronized: bool = False) -> Moments:
     """Each channel's statistics over the batch, and over all replicas if `synchronized`, as (1, 1, 1, C)."""
     grid = Grid(x)
-    total = _sum_over_replicas if synchronized else lambda local: local
+    total = sum_over_replicas if synchronized else lambda local: local
     batch, height, width, _ = ops.shape(x)
     count = total(ops.cast(batch, x.dtype) * ops.cast(height * width, x.dtype))
     return _moments(x, grid, lambda sums: total(ops.sum(sums, axis=0, keepdims=True)) / count, lambda means: means)
@@ -89,10 +90,3 @@ def _merge_neighbors(
     offset = ops.sum(weights * means, axis=axis + 1)
     spread = ops.square(means - ops.expand_dims(offset, axis + 1))
     return offset, ops.sum(weights * (around(variance) + spread), axis=axis + 1)
-
-
-def _sum_over_replicas(local: Tensor) -> Tensor:
-    import tensorflow as tf  # Here, so that the package imports on JAX without TensorFlow.
-
-    context = tf.distribute.get_replica_context()
-    return local if context is None else context.all_reduce("SUM", local)

@@ -45,7 +45,7 @@ def run(layer, x, z=None, **kwargs):
 def trained(x, z=None, **settings):
     """A layer with none of its weights at their starting values."""
     layer = ConditionalNormalization(**settings)
-    layer(pack(x, z))
+    layer.build(x.shape if z is None else [x.shape, z.shape])
     layer.set_weights([0.3 + np.abs(noise(*w.shape, seed=i)) / 3 for i, w in enumerate(layer.weights)])
     return layer
 
