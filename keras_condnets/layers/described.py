@@ -1,0 +1,81 @@
+"""What a model needs to say about itself, kept in a layer because attributes do not survive saving."""
+
+from dataclasses import asdict, dataclass
+from typing import Any, Literal, Self, TypeAlias, get_args
+
+import keras
+
+from keras_condnets.errors import InputError, unknown
+from keras_condnets.ops.types import Shape, Tensor
+
+FORMAT = 1
+TaskName: TypeAlias = Literal["classification", "segmentation", "detection"]
+
+
+@dataclass(frozen=True)
+class Description:
+    """All that is needed to use a model, apart from its graph and weights.
+
+    Attributes:
+        task: What the output means.
+        class_names: One name for each channel of the output.
+        threshold: The probability from which the second of two classes, or a detected point, counts.
+        input_size: The side to which a classifier resizes, or of the crops on which a dense model was trained.
+        image_size: Working scale of a dense model, as the length in pixels of an image's longer side.
+        pixel_size: Working scale in metres per pixel. A classifier's patch spans `input_size` such pixels.
+        grid: Tiles must start on multiples of this many pixels to give the whole image's answer.
+        halo: The margin in pixels that a tile needs for that. `None` if the model looks at the whole image.
+        point_radius: In pixels at working scale: how near two detections may be, and a match to its true point.
+    """
+
+    task: TaskName
+    class_names: tuple[str, ...]
+    threshold: float = 0.5
+    input_size: int | None = None
+    image_size: int | None = None
+    pixel_size: float | None = None
+    grid: int = 1
+    halo: int | None = None
+    point_radius: int = 5
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "class_names", tuple(map(str, self.class_names)))
+        if self.task not in get_args(TaskName):
+            raise unknown("task", self.task, get_args(TaskName))
+        if len(set(self.class_names)) != len(self.class_names):
+            raise InputError(f"`class_names` must all differ. Received: {list(self.class_names)}")
+        if not 0 < self.threshold < 1:
+            raise InputError(f"`threshold` must lie between 0 and 1. Received: {self.threshold}")
+        for name in ("input_size", "image_size", "pixel_size", "point_radius"):
+            if (value := getattr(self, name)) is not None and not value > 0:
+                raise InputError(f"`{name}` must be positive. Received: {value}")
+
+
+def numbered(count: int) -> tuple[str, ...]:
+    """The class names of a model that was given none."""
+    return tuple(map(str, range(count)))
+
+
+@keras.saving.register_keras_serializable(package="keras_condnets")
+class Described(keras.layers.Layer):
+    """Passes its input on unchanged, and carries a `Description` through saving and loading."""
+
+    def __init__(self, description: Description, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.description = description
+
+    def call(self, images: Tensor) -> Tensor:
+        return images
+
+    def compute_output_shape(self, input_shape: Shape) -> Shape:
+        return input_shape
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "format": FORMAT, "description": asdict(self.description)}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Self:
+        config = dict(config)
+        if (found := config.pop("format")) != FORMAT:
+            raise InputError(f"This model has format {found}, and this release reads {FORMAT}. Upgrade keras-condnets.")
+        return cls(Description(**config.pop("description")), **config)

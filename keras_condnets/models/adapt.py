@@ -1,0 +1,109 @@
+"""Fitting a trained model to other classes and channels, and freezing it for fine-tuning."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import keras
+import numpy as np
+from numpy.typing import NDArray
+
+from keras_condnets.errors import InputError
+from keras_condnets.layers import Described
+from keras_condnets.layers.described import numbered
+from keras_condnets.models.description import all_layers, describe, redescribe
+
+
+def adapt(
+    model: keras.Model,
+    *,
+    num_classes: int | None = None,
+    channels: int | None = None,
+    class_names: Sequence[str] | None = None,
+    **description: Any,
+) -> keras.Model:
+    """A copy of `model` for other classes or input channels, with every weight that still fits.
+
+    Naming classes resets the threshold and working scale, which belonged to the old ones; pass `threshold`,
+    `image_size` or `pixel_size` to set them anew. The head starts afresh if the number of classes changes.
+    A grey input is treated as RGB with three equal channels. Bands past those the model had start with no effect.
+    """
+    old = describe(model)
+    if num_classes is not None or class_names is not None:
+        names = numbered(num_classes or 0) if class_names is None else tuple(class_names)
+        if num_classes not in (None, len(names)) or (len(names) != 1 if old.task == "detection" else len(names) < 2):
+            raise InputError(
+                "Expected two or more classes (one for detection), with as many `class_names` if both are given. "
+                f"Received for {old.task}: num_classes={num_classes}, class_names={class_names}"
+            )
+        description = {"class_names": names, "threshold": 0.5, "image_size": None, "pixel_size": None, **description}
+    if channels is not None and channels < 1:
+        raise InputError(f"`channels` must be 1 or more. Received: {channels}")
+    new = replace(old, **description)
+
+    (source,) = model.inputs
+    image = keras.Input((*source.shape[1:3], channels or source.shape[3]), name="image")
+    last = head(model) if len(new.class_names) != len(old.class_names) else None
+    copies = {}
+
+    def copy(layer: keras.Layer) -> keras.Layer:
+        config = layer.get_config()
+        if layer is last:
+            config["units" if "units" in config else "filters"] = len(new.class_names)
+        if isinstance(layer, keras.layers.Rescaling):
+            config |= {key: _fit_constants(config[key], image.shape[3]) for key in ("scale", "offset")}
+        copies[layer] = type(layer).from_config(config)
+        return copies[layer]
+
+    if image.shape != source.shape and any(isinstance(layer, keras.Model) for layer in model.layers):
+        raise InputError(f"{model.name} holds a nested model, whose input channels cannot be changed.")
+    adapted = keras.models.clone_model(model, input_tensors=image, clone_function=copy, recursive=True)
+    for layer, twin in copies.items():
+        if isinstance(layer, keras.Layer) and layer is not last:
+            twin.set_weights([_fit_channels(a, b) for a, b in zip(layer.get_weights(), twin.weights, strict=True)])
+    if not any(isinstance(layer, Described) for layer in copies):
+        image = keras.Input(image.shape[1:], name="image")
+        adapted = keras.Model(image, adapted(Described(new)(image)), name=f"described_{model.name}")
+    redescribe(adapted, **vars(new))
+    return adapted
+
+
+def head(model: keras.Model) -> keras.Layer:
+    """The layer that turns features into one score per class."""
+    last = [layer for layer in all_layers(model) if layer.weights][-1:]
+    if not last or not isinstance(last[0], keras.layers.Dense | keras.layers.Conv2D):
+        raise InputError(f"Expected the last layer with weights in {model.name} to be a Dense or Conv2D head.")
+    return last[0]
+
+
+def freeze(model: keras.Model) -> None:
+    """Let only the head learn. Normalisation statistics stay as they are too. Compile again afterwards."""
+    last = head(model)
+    for layer in all_layers(model):
+        layer.trainable = layer is last
+
+
+def unfreeze(model: keras.Model) -> None:
+    """Undo `freeze`, which `model.trainable = True` does not: Keras ignores it when the flag is already set."""
+    for layer in all_layers(model):
+        layer.trainable = True
+
+
+def _fit_channels(value: NDArray[Any], variable: keras.Variable) -> NDArray[Any]:
+    """Bring a kernel that reads the image to a new number of input channels. Other weights fit as they are."""
+    if value.shape == variable.shape:
+        return value
+    if value.ndim != 4 or value.shape[3] != variable.shape[3]:
+        raise InputError(f"The input channels cannot be changed: {variable.path} is not a plain convolution kernel.")
+    old, new = value.shape[2], variable.shape[2]
+    if new < old or old == 1:  # Each channel stands for the grey value.
+        return np.repeat(value.sum(axis=2, keepdims=True) / new, new, axis=2)
+    return np.pad(value, [(0, 0), (0, 0), (0, new - old), (0, 0)])
+
+
+def _fit_constants(constants: float | list[float], channels: int) -> float | list[float]:
+    """Per-channel preprocessing constants, with their mean for the channels that are new."""
+    if not isinstance(constants, Sequence) or len(constants) == channels:
+        return constants
+    kept = list(constants) if channels > len(constants) else []
+    return kept + [float(np.mean(constants))] * (channels - len(kept))

@@ -1,0 +1,33 @@
+"""The digit network of the NSL paper."""
+
+import keras
+from keras import layers
+
+from keras_condnets.models.blocks import classifier_head, classifier_input, similarity
+
+
+def digit_net(
+    num_classes: int = 10,
+    *,
+    channels: int = 3,
+    input_size: int = 28,
+    neighborhood: int | None = None,
+    parallel: bool = False,
+) -> keras.Model:
+    """Two convolutions and three dense layers (Tasdizen et al., Figure 2).
+
+    With `neighborhood=11`, NSL gives as many maps as it takes, so the network has exactly its plain twin's weights.
+    """
+    image, x = classifier_input(num_classes, channels, input_size)
+    # Pooling before the ReLU gives the same numbers for a quarter of the work.
+    x = layers.Conv2D(121, 5, name="conv1")(x)
+    x = layers.MaxPooling2D(name="pool1")(x)
+    x = layers.ReLU(name="relu1")(x)
+    x = similarity(x, neighborhood, parallel, include_center=True)
+    x = layers.Conv2D(48, 5, name="conv2")(x)
+    x = layers.MaxPooling2D(name="pool2")(x)
+    x = layers.ReLU(name="relu2")(x)
+    x = layers.Flatten(name="flatten")(x)
+    x = layers.Dense(100, activation="relu", name="dense1")(x)
+    x = layers.Dense(100, activation="relu", name="dense2")(x)
+    return keras.Model(image, classifier_head(x, num_classes), name="digit_net")

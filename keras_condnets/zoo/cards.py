@@ -1,0 +1,92 @@
+"""The card: the record that lies beside every trained model as `card.json`."""
+
+import json
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import pydantic
+from typing_extensions import TypedDict
+
+from keras_condnets.errors import InputError
+from keras_condnets.files import sha256
+
+FORMAT = 1
+CARD, MODEL, RECIPE = "card.json", "model.keras", "recipe.toml"
+
+Scores: TypeAlias = dict[str, float | None]
+"""Fractions by metric name. `None` where the data leaves one undefined, such as AUC with a single class."""
+
+
+class About(TypedDict, total=False):
+    """What only the author can say. Written in the recipe, and copied to the card."""
+
+    summary: str
+    credit: str
+    terms: str
+    intended_use: str
+    limits: str
+    notes: str
+
+
+class DataRecord(TypedDict):
+    name: str
+    fingerprint: str
+    examples: dict[str, int]
+    split_rule: str
+    seen_domains: list[str]
+    """The domains that these weights, or those they started from, were trained on."""
+
+
+class RunRecord(TypedDict):
+    seed: int
+    started_from: str
+    selection_rule: str
+    seconds: float
+    hardware: str
+    versions: dict[str, str]
+    history: list[dict[str, float | None]]
+
+
+class Card(TypedDict):
+    format: int
+    name: str
+    about: About
+    task: str
+    channels: int
+    parameters: int
+    description: dict[str, Any]
+    metric: str
+    validation: Scores
+    validation_by_domain: dict[str, Scores]
+    scores: dict[str, Scores]
+    """By test domain. None of it took part in training or selection."""
+    pooled_test: Scores
+    data: DataRecord
+    run: RunRecord
+    sha256: dict[str, str]
+
+
+def read_card(folder: Path) -> Card:
+    path = folder / CARD
+    try:
+        content = json.loads(path.read_bytes())
+        if (found := content["format"]) == FORMAT:
+            return pydantic.TypeAdapter(Card).validate_python(content)
+    except FileNotFoundError:
+        raise InputError(f"{folder} is not a finished run or a zoo entry: it has no {CARD}.") from None
+    except (ValueError, KeyError, TypeError) as error:
+        raise InputError(f"{path} is damaged: {error}") from error
+    raise InputError(f"{path} has format {found}, and this release reads {FORMAT}. Upgrade keras-condnets.")
+
+
+def verified_model(folder: Path) -> Path:
+    """The model file of a run or zoo entry, once it is known to be the one that the card describes."""
+    expected, path = read_card(folder)["sha256"].get(MODEL), folder / MODEL
+    if not path.is_file():
+        raise InputError(f"{path} is missing.")
+    if (found := sha256(path)) != expected:
+        raise InputError(
+            f"{path} is damaged or was replaced: its SHA-256 checksum is {found}, and its card says {expected}. "
+            "Get a fresh copy or, if you changed it on purpose, load the .keras file instead of its folder."
+        )
+    return path

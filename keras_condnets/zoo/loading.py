@@ -1,0 +1,68 @@
+"""Loading a model, ready to use or to fine-tune."""
+
+import zipfile
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import keras
+
+from keras_condnets import models
+from keras_condnets.errors import InputError
+from keras_condnets.files import PathLike
+from keras_condnets.zoo.cards import verified_model
+from keras_condnets.zoo.entries import locate
+
+ModelLike: TypeAlias = keras.Model | PathLike
+"""A model, a zoo name, a run folder or a `.keras` file."""
+
+
+def load(
+    name: PathLike,
+    *,
+    num_classes: int | None = None,
+    channels: int | None = None,
+    class_names: Sequence[str] | None = None,
+    freeze: bool = False,
+    **description: Any,
+) -> keras.Model:
+    """Load a plain functional Keras model that takes pixels in 0..255 and gives probabilities.
+
+    ```python
+    model = kc.zoo.load("digits_nsl", class_names=["tick", "cross"], channels=1, freeze=True)
+    model.compile("adam", "sparse_categorical_crossentropy")
+    model.fit(images, labels)
+    ```
+
+    Args:
+        name: A zoo name, a run folder or a `.keras` file.
+        num_classes: Give the model a head for this many classes. See `models.adapt`.
+        channels: Take images with this many channels.
+        class_names: Like `num_classes`, with the names that results will carry.
+        freeze: Train only the head, until `models.unfreeze(model)`.
+        **description: Fields of `layers.Description` to set: `threshold`, `image_size`, `pixel_size`.
+    """
+    path = locate(name)
+    file = verified_model(path) if path.is_dir() else path
+    if file.suffix != ".keras" or not zipfile.is_zipfile(file):
+        raise InputError(f"{file} is not a .keras model, or is cut short. Save one with `model.save('name.keras')`.")
+    try:
+        model = keras.saving.load_model(file, compile=False, safe_mode=True)
+    except (ValueError, TypeError, KeyError, OSError, zipfile.BadZipFile) as error:
+        raise InputError(f"Keras cannot load {file}: {_root_cause(error)}") from error
+    if description or any(argument is not None for argument in (num_classes, channels, class_names)):
+        model = models.adapt(model, num_classes=num_classes, channels=channels, class_names=class_names, **description)
+    if freeze:
+        models.freeze(model)
+    return model
+
+
+def as_model(model: ModelLike) -> keras.Model:
+    """The model itself, or the one that a name or path stands for."""
+    return model if isinstance(model, keras.Model) else load(model)
+
+
+def _root_cause(error: BaseException) -> str:
+    """Keras wraps a failure in a dump of the whole model's config; the first error says what is wrong."""
+    while error.__context__ is not None:
+        error = error.__context__
+    return str(error)[:500]
