@@ -1,0 +1,90 @@
+"""What every task provides, so that no other folder needs to ask which task it has."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from typing import Any, ClassVar, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from keras_condnets.layers.described import Description, TaskName
+from keras_condnets.ops.types import Tensor
+from keras_condnets.tasks.scale import Size, working_size
+
+Array: TypeAlias = NDArray[Any]
+Tally: TypeAlias = dict[str, Array]
+"""All that the scores need to know of one example, in a few arrays of fixed shape. See `stack`."""
+
+IGNORE = 255
+"""The value of a mask or dense target at pixels that count for nothing."""
+
+
+class Task(ABC):
+    """The targets, loss, decoding and metrics of one model.
+
+    `probabilities` is the model's output at working scale, and `size` is that of the image as the user has it.
+    A `target` is a class index, a mask of class indices at `size`, or `(n, 2)` points as x, y.
+    """
+
+    name: ClassVar[TaskName]
+    dense: ClassVar[bool]
+    """Whether the output is a map. A dense model trains on crops, and a classifier on resized images."""
+    losses: ClassVar[tuple[str, ...]]
+    """The losses on offer, the default first."""
+    rankings: ClassVar[tuple[str, ...]]
+    """The scores by which models can be ranked. Higher is better."""
+
+    def __init__(self, description: Description) -> None:
+        self.description = description
+        self.classes = len(description.class_names)
+
+    @property
+    @abstractmethod
+    def metric(self) -> str:
+        """The score that ranks models unless another is asked for."""
+
+    def working_size(self, size: Size, pixel_size: float | None = None) -> Size:
+        """The size at which the model sees an image of `size`."""
+        return working_size(self.description, size, pixel_size)
+
+    @abstractmethod
+    def encode(self, target: Any, size: Size, working: Size) -> Array:
+        """The training target: a float32 scalar, or a `(*working, 1)` map."""
+
+    @abstractmethod
+    def loss(self, name: str, targets: Tensor, probabilities: Tensor, class_weights: Tensor) -> Tensor:
+        """The scalar loss of a batch of encoded targets."""
+
+    @abstractmethod
+    def decide(self, probabilities: Tensor) -> Tensor:
+        """For a batch: class indices per image or per pixel, or a boolean map of peaks. Runs in a graph too."""
+
+    @abstractmethod
+    def decode(self, probabilities: Array, size: Size) -> Array:
+        """One image's answer: a class index, a uint8 mask at `size`, or `(n, 3)` rows of x, y, score."""
+
+    @abstractmethod
+    def tally(self, probabilities: Array, target: Any, size: Size) -> Tally:
+        """Compare one image's output with its target."""
+
+    @abstractmethod
+    def scores(self, tallies: Tally) -> dict[str, float | None]:
+        """The metrics of stacked tallies, as fractions. `None` where the examples leave one undefined."""
+
+    def class_counts(self, targets: Iterable[Any]) -> Array:
+        """How often each class occurs, in images or pixels."""
+        counts = (np.bincount(np.ravel(target), minlength=self.classes)[: self.classes] for target in targets)
+        return sum(counts, np.zeros(self.classes, int))
+
+    def best_threshold(self, tallies: Tally) -> float:
+        """The threshold at which these examples score best, where the task has one to choose."""
+        return self.description.threshold
+
+
+def stack(tallies: Sequence[Tally]) -> Tally:
+    """Join examples' tallies along a new first axis, from which any subset or resample can then be scored."""
+    return {key: np.stack([tally[key] for tally in tallies]) for key in tallies[0]}
+
+
+def rows_of(tallies: Tally, rows: Array) -> Tally:
+    return {key: values[rows] for key, values in tallies.items()}
