@@ -1,0 +1,80 @@
+"""Augmentation that changes how an image looks and leaves everything where it is."""
+
+import tensorflow as tf
+
+from keras_condnets.ops.types import Tensor
+from keras_condnets.training.draws import Draws
+from keras_condnets.training.recipe import Augment
+
+DEEPEST_STACK = 4
+
+
+def restyle(images: Tensor, augment: Augment, draw: Draws) -> Tensor:
+    """Apply each kind of change that `augment` asks for to `(batch, side, side, channels)` pixels in 0..255."""
+    x = images / 255
+    for change, amount in (
+        (_random_convolution, augment.random_convolution),
+        (_invert, augment.invert),
+        (_color, augment.color),
+        (_blur, augment.blur),
+        (_noise, augment.noise),
+    ):
+        if amount:
+            x = change(x, amount, draw)
+    return tf.clip_by_value(x * 255, 0, 255)
+
+
+def blank_like(images: Tensor, draw: Draws) -> Tensor:
+    """Empty fields, from black to white, slightly tinted, with none to a little sensor noise."""
+    level = draw.between(-20, 275) + draw.around_zero(1, images.shape[-1]) * draw.between(0, 40)
+    grain = tf.nn.relu(draw.between(-1, 4)) * draw.normal(images.shape)
+    return tf.round(tf.clip_by_value(tf.clip_by_value(level, 0, 255) + grain, 0, 255))
+
+
+def _color(x: Tensor, strength: float, draw: Draws) -> Tensor:
+    """Gamma, saturation, contrast, exposure and white balance."""
+    channels = x.shape[-1]
+    x = tf.exp(tf.math.log(tf.maximum(x, 1e-4)) * tf.exp(draw.around_zero(strength)))
+    grey, mean = tf.reduce_mean(x, -1, keepdims=True), tf.reduce_mean(x, (1, 2), keepdims=True)
+    x = grey + (x - grey) * (1 + draw.around_zero(strength))
+    x = mean + (x - mean) * tf.exp(draw.around_zero(strength))
+    return x * tf.exp(draw.around_zero(strength / 2) + draw.around_zero(strength / 3, channels))
+
+
+def _invert(x: Tensor, probability: float, draw: Draws) -> Tensor:
+    return tf.where(draw.chance(probability), 1 - x, x)
+
+
+def _noise(x: Tensor, strength: float, draw: Draws) -> Tensor:
+    return x + draw.normal(x.shape) * tf.nn.relu(draw.around_zero(strength / 4))
+
+
+def _blur(x: Tensor, probability: float, draw: Draws) -> Tensor:
+    amount = draw.between(0, 3) * tf.cast(draw.chance(probability), "float32")
+    for step in range(3):
+        x += tf.clip_by_value(amount - step, 0, 1) * (tf.nn.avg_pool2d(x, 3, 1, "SAME") - x)
+    return x
+
+
+def _random_convolution(x: Tensor, probability: float, draw: Draws) -> Tensor:
+    """Give each image its own random 3x3 filter, applied one to four times with a squashing step between.
+
+    That scrambles colour and texture and keeps shape (Xu et al. 2021; stacked as by Choi et al. 2023).
+    """
+    batch, side, _, channels = x.shape
+    distance = tf.constant([[2.0, 1, 2], [1, 0, 1], [2, 1, 2]])[..., None, None]
+    spread = tf.repeat(tf.reshape(draw.between(0.2, 1.2), (batch, 1)), channels, axis=0)
+    kernel = draw.normal((3, 3, batch * channels, channels)) * tf.exp(-distance / (2 * spread**2))
+    gain, bias = draw.between(0.3, 1.2, channels), draw.around_zero(0.7, channels)
+    depth = tf.where(draw.chance(probability), draw.between(0, DEEPEST_STACK), -1.0)
+    y = 2 * x - 1
+    for step in range(DEEPEST_STACK):
+        # With the batch folded into the channels, one depthwise convolution applies a filter to each image.
+        folded = tf.reshape(tf.transpose(y, (1, 2, 0, 3)), (1, side, side, -1))
+        folded = tf.pad(folded, [(0, 0), (1, 1), (1, 1), (0, 0)], "SYMMETRIC")
+        terms = tf.nn.depthwise_conv2d(folded, kernel, (1, 1, 1, 1), "VALID")
+        mixed = tf.add_n(tf.split(tf.reshape(terms, (-1, channels * channels)), channels, axis=1))
+        mixed = tf.transpose(tf.reshape(mixed, (side, side, batch, channels)), (2, 0, 1, 3))
+        mean, variance = tf.nn.moments(mixed, (1, 2), keepdims=True)
+        y = tf.where(depth >= step, tf.tanh((mixed - mean) * (gain * tf.math.rsqrt(variance + 1e-4)) + bias), y)
+    return (y + 1) / 2

@@ -1,0 +1,119 @@
+"""The loop over epochs, and the choice of which weights to keep."""
+
+import math
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import keras
+import numpy as np
+
+from keras_condnets import models
+from keras_condnets.errors import InputError
+from keras_condnets.evaluation.tallies import scores_by_domain, tally_dataset
+from keras_condnets.inference import Predictor
+from keras_condnets.tasks import Tally
+from keras_condnets.training.batches import batches
+from keras_condnets.training.checkpoint import Checkpoint, Epoch
+from keras_condnets.training.cluster import Cluster, join_cluster
+from keras_condnets.training.monitor import Monitor
+from keras_condnets.training.plan import Plan
+from keras_condnets.training.step import Step
+
+AVERAGE_EVERY = 10
+
+
+class Diverged(InputError):
+    """The loss stopped being a number."""
+
+
+@dataclass(frozen=True)
+class Fit:
+    history: list[Epoch]
+    selection_rule: str
+    seconds: float
+
+
+def fit(
+    model: keras.Model,
+    plan: Plan,
+    *,
+    monitor: Monitor | None = None,
+    cluster: Cluster | None = None,
+    resume: Checkpoint | None = None,
+    save: Callable[[Checkpoint], None] = lambda checkpoint: None,
+) -> Fit:
+    """Train `model` in place. It ends with the weights and threshold chosen on the validation data of the sources."""
+    monitor, cluster, state = monitor or Monitor(), cluster or join_cluster(), resume or Checkpoint()
+    began, first_step = time.monotonic() - state.seconds, len(state.history) * plan.steps_per_epoch
+    if not cluster.agree(first_step):
+        raise InputError(
+            "The workers found different checkpoints. To resume, all of them must see the same run folder."
+        )
+    settings, step, predictor = plan.recipe.training, Step(model, plan, cluster), Predictor(model)
+    for variable, value in zip(step.variables if state.variables else [], state.variables, strict=True):
+        variable.assign(value)
+
+    def validate(weights: list[np.ndarray]) -> tuple[float | None, Tally]:
+        model.set_weights(weights)
+        tallies = tally_dataset(predictor, plan.splits.validation)
+        return selection_score(plan, predictor, tallies), tallies
+
+    stream = iter(batches(plan, predictor.task, first_step))
+    with monitor.training(plan.steps, first_step):
+        for epoch in range(len(state.history), plan.epochs):
+            sums: dict[str, float] = defaultdict(float)
+            for number in range(epoch * plan.steps_per_epoch, (epoch + 1) * plan.steps_per_epoch):
+                terms = step(next(stream), number)
+                _check_finite(terms, number, plan)
+                for name, term in terms.items():
+                    sums[name] += term / plan.steps_per_epoch
+                left = plan.steps - 1 - number
+                if left < settings.average * plan.steps and left % AVERAGE_EVERY == 0:
+                    state.add_to_average(step.model.get_weights())
+                monitor.step(terms["loss"])
+
+            weights = step.model.get_weights()
+            score, _ = validate(weights)
+            state.history.append({"epoch": epoch + 1, **sums, "validation": score})
+            if settings.select == "last" or _at_least(score, state.history[state.best_epoch]["validation"]):
+                state.best, state.best_epoch = weights, epoch
+            state.variables, state.seconds = [v.numpy() for v in step.variables], time.monotonic() - began
+            save(state)
+            monitor.epoch(state.history, plan.epochs, plan.metric)
+
+    kept, (score, tallies) = f"epoch {state.best_epoch + 1} of {plan.epochs}", validate(state.best)
+    if state.average:
+        average_score, average_tallies = validate(state.average)
+        if settings.select == "last" or _at_least(average_score, score):
+            kept, tallies = f"the average of the weights over the last {settings.average:.0%} of steps", average_tallies
+        else:
+            model.set_weights(state.best)
+    models.redescribe(model, threshold=predictor.task.best_threshold(tallies))
+    reason = {
+        "validation": f"for the best {plan.metric} on the validation data of the source domains",
+        "worst_domain": f"for the best {plan.metric} on the validation data of the worst source domain",
+        "last": "as fixed beforehand",
+    }[settings.select if score is not None else "last"]
+    return Fit(state.history, f"Kept {kept}, {reason}.", time.monotonic() - began)
+
+
+def selection_score(plan: Plan, predictor: Predictor, tallies: Tally) -> float | None:
+    if plan.recipe.training.select != "worst_domain":
+        return predictor.task.scores(tallies)[plan.metric]
+    by_domain = scores_by_domain(predictor.task, tallies, plan.splits.validation.table["domain"])
+    return min((score for scores in by_domain.values() if (score := scores[plan.metric]) is not None), default=None)
+
+
+def _at_least(score: float | None, other: float | None) -> bool:
+    """Of equal scores the later wins, since its loss has had longer to settle."""
+    return other is None or (score is not None and score >= other)
+
+
+def _check_finite(terms: dict[str, float], number: int, plan: Plan) -> None:
+    if not math.isfinite(terms["loss"]):
+        raise Diverged(
+            f"The loss became {terms['loss']} at step {number + 1} of {plan.steps}, so training has stopped. "
+            f"Try a training.learning_rate below {plan.recipe.training.learning_rate:g}."
+        )

@@ -1,0 +1,181 @@
+"""From a recipe to a plan: the data read, checked and split, and every open choice made."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+import keras
+import numpy as np
+
+from keras_condnets import data, zoo
+from keras_condnets.data import Dataset, Splits
+from keras_condnets.errors import InputError, unknown
+from keras_condnets.layers import Description
+from keras_condnets.models import ARCHITECTURES, describe
+from keras_condnets.tasks import TASKS, Task
+from keras_condnets.training.recipe import Augment, Recipe, Source, expand
+from keras_condnets.training.sampler import crops_per_example
+
+FEWEST_EPOCHS, MOST_EPOCHS, ENOUGH_STEPS = 10, 200, 1500
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Plan:
+    recipe: Recipe
+    """With nothing left open, so that it means the same whatever the defaults become."""
+    description: Description
+    splits: Splits
+    fingerprint: str
+    unlabelled: Dataset | None
+    tests: tuple[Dataset, ...]
+    """The `[[test]]` tables of the recipe."""
+
+    @property
+    def augment(self) -> Augment:
+        return _settled(self.recipe.augment)
+
+    @property
+    def input_size(self) -> int:
+        return _settled(self.recipe.model.input_size)
+
+    @property
+    def batch_size(self) -> int:
+        return _settled(self.recipe.training.batch_size)
+
+    @property
+    def epochs(self) -> int:
+        return _settled(self.recipe.training.epochs)
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return _settled(self.recipe.training.steps_per_epoch)
+
+    @property
+    def steps(self) -> int:
+        return self.epochs * self.steps_per_epoch
+
+    @property
+    def metric(self) -> str:
+        return _settled(self.recipe.training.metric)
+
+
+def read_data(recipe: Recipe) -> Dataset:
+    """The recipe's `[data]`, with classes in the starting model's order if that model knows them all."""
+    dataset = _load(recipe.data, channels=recipe.model.channels)
+    if start := starting_model(recipe):
+        known, channels = describe(start), start.inputs[0].shape[-1]
+        if known.task != dataset.task:
+            raise InputError(f"{recipe.model.start} is a {known.task} model, and the data is for {dataset.task}.")
+        names = known.class_names if set(dataset.class_names) <= set(known.class_names) else dataset.class_names
+        grey_as_rgb = (dataset.channels, channels) == (1, 3) and not recipe.model.channels
+        if names != dataset.class_names or grey_as_rgb:
+            dataset = _load(recipe.data, class_names=names, channels=3 if grey_as_rgb else dataset.channels)
+    # `--metadata site --hold-out site-D` says that the sites are the domains.
+    categories = [name for name, values in dataset.metadata(recipe.data.metadata).items() if values.dtype == object]
+    if categories and set(dataset.table["domain"]) == {dataset.name}:
+        return dataset.with_domain(categories[0])
+    return dataset
+
+
+def make_plan(recipe: Recipe, dataset: Dataset | None = None) -> Plan:
+    """Everything that can be wrong with a recipe or its data shows here, before training starts.
+
+    Pass the result of `read_data` as `dataset` to check the files once for many runs.
+    """
+    dataset = read_data(recipe) if dataset is None else dataset
+    wanted = recipe.data
+    splits = data.split(dataset, hold_out=wanted.hold_out, validation=wanted.validation, seed=wanted.split_seed)
+    recipe, description = _settle_model(recipe, splits.train)
+    recipe = _settle_training(recipe, TASKS[dataset.task](description), splits.train)
+    like = {"class_names": dataset.class_names, "channels": dataset.channels}
+    tests = tuple(_test_part(_load(test, **like), test.name) for test in recipe.test)
+    unlabelled = (
+        data.load_unlabelled(expand(wanted.unlabelled), channels=dataset.channels) if wanted.unlabelled else None
+    )
+    return Plan(recipe, description, splits, dataset.fingerprint(), unlabelled, tests)
+
+
+def starting_model(recipe: Recipe) -> keras.Model | None:
+    """The trained model that a recipe starts from. `None` if it starts from an architecture."""
+    start = recipe.model.start
+    if start is None or start in ARCHITECTURES:
+        return None
+    names = [*ARCHITECTURES, *zoo.list_models()]
+    if start not in names and start.replace("-", "_").isidentifier() and not Path(start).exists():
+        raise unknown("architecture or model", start, names)
+    return zoo.load(expand(start))
+
+
+def _load(source: Source, **like: Any) -> Dataset:
+    return data.load(expand(source.source), source, **like)
+
+
+def _test_part(dataset: Dataset, name: str | None) -> Dataset:
+    marked = np.flatnonzero(dataset.table["split"] == "test")
+    part = dataset.select(marked) if len(marked) else dataset
+    return part if name is None else part.as_one_domain(name)
+
+
+def _settle_model(recipe: Recipe, train: Dataset) -> tuple[Recipe, Description]:
+    dense, table, wanted = TASKS[train.task].dense, train.table, recipe.model
+    side = float(np.median(np.sqrt(table["height"] * table["width"])))
+    defaults: dict[str, Any] = {"channels": train.channels, "conditional": bool(recipe.data.metadata)}
+    if start := starting_model(recipe):
+        known = describe(start)
+        kept = ["input_size", "point_radius"] if dense else ["input_size"]
+        kept += ["image_size", "pixel_size"] if known.class_names == train.class_names else []
+        defaults |= {key: value for key in kept if (value := getattr(known, key)) is not None}
+        if not dense and known.input_size and wanted.input_size not in (None, known.input_size):
+            raise InputError(f"{wanted.start} resizes to {known.input_size} px, which model.input_size cannot change.")
+    else:
+        defaults["from"] = "unet" if dense else "resnet_small"
+    defaults.setdefault("input_size", min(128, 16 * math.ceil(side / 16)) if dense else int(np.clip(side, 28, 224)))
+    if wanted.image_size or wanted.pixel_size:
+        defaults = {key: value for key, value in defaults.items() if key not in ("image_size", "pixel_size")}
+    elif table["pixel_size"].notna().all() and "image_size" not in defaults:
+        zoom = 1 if dense else side / (wanted.input_size or defaults["input_size"])
+        defaults.setdefault("pixel_size", float(f"{table['pixel_size'].median() * zoom:.3g}"))
+
+    recipe = _with_defaults(recipe, "model", defaults)
+    if recipe.model.conditional and not recipe.data.metadata:
+        raise InputError("A conditional model learns from metadata. Name a column with --metadata or data.metadata.")
+    scale = recipe.model.model_dump(
+        include={"input_size", "image_size", "pixel_size", "point_radius"}, exclude_none=True
+    )
+    return recipe, Description(train.task, train.class_names, **scale)
+
+
+def _settle_training(recipe: Recipe, task: Task, train: Dataset) -> Recipe:
+    wanted, start = recipe.training, _settled(recipe.model.start)
+    if wanted.loss not in (None, *task.losses):
+        raise unknown(f"{task.name} loss", wanted.loss, task.losses)
+    if wanted.metric not in (None, *task.rankings):
+        raise unknown(f"{task.name} metric", wanted.metric, task.rankings)
+    batch_size = wanted.batch_size or (8 if task.dense else 32)
+    steps = wanted.steps_per_epoch or math.ceil(crops_per_example(train, task).sum() / batch_size)
+    fine_tuning = (start not in ARCHITECTURES or start.endswith("imagenet")) and not recipe.model.freeze
+    defaults = {
+        "batch_size": batch_size,
+        "steps_per_epoch": steps,
+        "epochs": int(np.clip(math.ceil(ENOUGH_STEPS / steps), FEWEST_EPOCHS, MOST_EPOCHS)),
+        "learning_rate": {"adamw": 3e-3, "sgd": 1e-2}[wanted.optimizer] / (10 if fine_tuning else 1),
+        "loss": task.losses[0],
+        "metric": task.metric,
+        "balance_classes": 0 if task.dense else 0.5,
+    }
+    recipe = _with_defaults(recipe, "training", defaults)
+    # A flip can change a class (6 and 9, left and right lung), and seldom changes what a pixel is.
+    augment = {"flip": "all", "color": 0.3} if task.dense else {"shift": 0.06, "zoom": 0.15, "color": 0.3}
+    return recipe if recipe.augment else recipe.updated({"augment": augment})
+
+
+def _with_defaults(recipe: Recipe, table: str, defaults: dict[str, Any]) -> Recipe:
+    given = getattr(recipe, table).model_dump(by_alias=True, exclude_none=True)
+    return recipe.updated({table: defaults | given})
+
+
+def _settled(value: T | None) -> T:
+    assert value is not None, "make_plan fills in every default"
+    return value

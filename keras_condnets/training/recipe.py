@@ -1,0 +1,126 @@
+"""The recipe: everything that decides a run. docs/recipes.md describes each key."""
+
+import os
+from pathlib import Path
+from typing import Annotated, Any, Literal, TypeAlias
+
+import pydantic
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+
+from keras_condnets.data import DataOptions
+from keras_condnets.errors import InputError
+from keras_condnets.training.settings import Settings
+from keras_condnets.zoo.cards import About
+
+
+def _anchored(text: str, info: pydantic.ValidationInfo) -> str:
+    """A path becomes absolute. A name, or a path that starts with a variable, stays as it was written."""
+    path = Path((info.context or {}).get("folder", ""), Path(text).expanduser())
+    is_name = text.startswith("$") or "://" in text or not (path.exists() or path.suffix)
+    return text if is_name else str(path.resolve())
+
+
+def _as_text(value: object) -> object:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _as_names(value: object) -> object:
+    """One name stands for a list of one, and a number for its digits."""
+    values = value if isinstance(value, list | tuple) else [value]
+    return [str(item) if isinstance(item, int) else item for item in values]
+
+
+Location: TypeAlias = Annotated[str, pydantic.BeforeValidator(_as_text), pydantic.AfterValidator(_anchored)]
+Names: TypeAlias = Annotated[tuple[str, ...], pydantic.BeforeValidator(_as_names)]
+Share: TypeAlias = Annotated[float, Field(ge=0, le=1)]
+
+
+def expand(location: str) -> str:
+    """Fill in `$VARIABLES`, which let a recipe move between machines."""
+    expanded = os.path.expandvars(location)
+    if expanded.startswith("$"):
+        raise InputError(f"The recipe reads {location}, and that environment variable is not set.")
+    return expanded
+
+
+class Source(DataOptions):
+    source: Location
+
+
+class Data(Source):
+    hold_out: Names = ()
+    validation: float = Field(0.15, gt=0, lt=1)
+    split_seed: NonNegativeInt = 0
+    metadata: Names = ()
+    unlabelled: Location | None = None
+
+
+class TestData(Source):
+    name: str | None = None
+
+
+class Model(Settings):
+    start: Location | None = Field(None, alias="from")
+    neighborhood: NonNegativeInt | None = None
+    parallel: bool | None = None
+    normalization: Literal["batch", "group", "local", "none"] | None = None
+    groups: PositiveInt | None = None
+    conditional: bool | None = None
+    modulate: Literal["all", "encoder", "decoder"] | None = None
+    direct: bool | None = None
+    channels: PositiveInt | None = None
+    input_size: PositiveInt | None = None
+    image_size: PositiveInt | None = None
+    pixel_size: PositiveFloat | None = None
+    point_radius: PositiveInt | None = None
+    freeze: bool = False
+    options: dict[str, Any] = Field(default_factory=dict)
+
+
+class Training(Settings):
+    epochs: PositiveInt | None = None
+    steps_per_epoch: PositiveInt | None = None
+    batch_size: PositiveInt | None = None
+    optimizer: Literal["adamw", "sgd"] = "adamw"
+    learning_rate: PositiveFloat | None = None
+    weight_decay: NonNegativeFloat = 0.01
+    schedule: Literal["cosine", "exponential", "step", "constant"] = "cosine"
+    loss: str | None = None
+    balance_classes: Share | None = None
+    balance_domains: Share = 0
+    alpha: NonNegativeFloat = 0.8
+    adversarial: NonNegativeFloat = 1.0
+    consistency: NonNegativeFloat = 0
+    average: Share = 0
+    metric: str | None = None
+    select: Literal["validation", "worst_domain", "last"] = "validation"
+    xla: bool | None = None
+
+
+class Augment(Settings):
+    flip: Literal["none", "horizontal", "all"] = "none"
+    rotate: float = Field(0, ge=0, le=180)
+    zoom: float = Field(0, ge=0, le=3)
+    shear: Share = 0
+    shift: Share = 0
+    thicken: Share = 0
+    neighbors: Share = 0
+    color: Share = 0
+    invert: Share = 0
+    random_convolution: Share = 0
+    blur: Share = 0
+    noise: Share = 0
+    blank: Share = 0
+
+
+class Recipe(Settings):
+    """A key that is left out is chosen from the data and the task. A run's own `recipe.toml` has them all filled in."""
+
+    format: Literal[1] = 1
+    seed: NonNegativeInt = 0
+    about: About = Field(default_factory=lambda: About())
+    data: Data
+    model: Model = Field(default_factory=lambda: Model.parse({}))
+    training: Training = Field(default_factory=lambda: Training.parse({}))
+    augment: Augment | None = None
+    test: tuple[TestData, ...] = ()

@@ -1,0 +1,90 @@
+"""Scoring a trained model, and writing the three files of a run."""
+
+import os
+import platform
+import re
+from dataclasses import asdict
+from importlib.metadata import version
+from pathlib import Path
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+import keras_condnets
+from keras_condnets import zoo
+from keras_condnets.evaluation.tallies import scores_by_domain, tally_dataset
+from keras_condnets.files import sha256, write_json, write_text
+from keras_condnets.inference import Predictor
+from keras_condnets.models import ARCHITECTURES
+from keras_condnets.training.fitting import Fit
+from keras_condnets.training.plan import Plan
+from keras_condnets.training.recipe import expand
+from keras_condnets.zoo.cards import CARD, FORMAT, MODEL, RECIPE, Card
+
+
+def write_record(folder: Path, name: str, model: keras.Model, plan: Plan, fit: Fit) -> Card:
+    """Write the model, its recipe and its card. This is the first time that the test data reaches the model."""
+    model.save(folder / MODEL)
+    command = f"# keras-condnets train {RECIPE} --out DIR\n# Took {fit.seconds / 60:.1f} minutes on {hardware()}.\n\n"
+    write_text(folder / RECIPE, command + plan.recipe.to_toml())
+
+    predictor, splits = Predictor(model), plan.splits
+    task, validation = predictor.task, tally_dataset(predictor, splits.validation)
+    tests = [dataset for dataset in (splits.test, *plan.tests) if len(dataset)]
+    parts = [tally_dataset(predictor, dataset) for dataset in tests]
+    tested = {key: np.concatenate([part[key] for part in parts]) for key in validation} if parts else {}
+    card: Card = {
+        "format": FORMAT,
+        "name": name,
+        "about": plan.recipe.about,
+        "task": task.name,
+        "channels": predictor.channels,
+        "parameters": model.count_params(),
+        "description": asdict(task.description),
+        "metric": plan.metric,
+        "validation": task.scores(validation),
+        "validation_by_domain": scores_by_domain(task, validation, splits.validation.table["domain"]),
+        "scores": scores_by_domain(task, tested, [domain for dataset in tests for domain in dataset.table["domain"]]),
+        "pooled_test": task.scores(tested) if tested else {},
+        "data": {
+            "name": splits.train.name,
+            "fingerprint": plan.fingerprint,
+            "examples": {part: len(getattr(splits, part)) for part in ("train", "validation", "test")},
+            "split_rule": splits.rule,
+            "seen_domains": sorted({*splits.train.table["domain"], *domains_seen_before(plan)}),
+        },
+        "run": {
+            "seed": plan.recipe.seed,
+            "started_from": Path(str(plan.recipe.model.start)).name,
+            "selection_rule": fit.selection_rule,
+            "seconds": round(fit.seconds, 1),
+            "hardware": hardware(),
+            "versions": {
+                "keras-condnets": keras_condnets.__version__,
+                "python": platform.python_version(),
+                "tensorflow": tf.__version__,
+                **{package: version(package) for package in ("keras", "numpy")},
+            },
+            "history": fit.history,
+        },
+        "sha256": {file: sha256(folder / file) for file in (MODEL, RECIPE)},
+    }
+    write_json(folder / CARD, card)
+    return card
+
+
+def domains_seen_before(plan: Plan) -> list[str]:
+    """The domains on which the starting weights were trained, as far as a card tells."""
+    start = str(plan.recipe.model.start)
+    if start in ARCHITECTURES or not (folder := zoo.locate(expand(start))).is_dir():
+        return []
+    return zoo.card(folder)["data"]["seen_domains"]
+
+
+def hardware() -> str:
+    if gpus := tf.config.list_physical_devices("GPU"):
+        return f"{len(gpus)} x {tf.config.experimental.get_device_details(gpus[0]).get('device_name', 'GPU')}"
+    info = Path("/proc/cpuinfo")
+    named = re.search(r"model name\s*: (.+)", info.read_text()) if info.exists() else None
+    return f"{os.cpu_count()} cores of {named[1] if named else platform.machine()}"
