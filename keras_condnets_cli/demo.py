@@ -1,0 +1,63 @@
+"""`keras-condnets demo`."""
+
+import shlex
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from keras_condnets_cli import options
+from keras_condnets_cli.terminal import library, percent, print_table, say
+
+MODELS = ("digits_plain", "digits_nsl")
+
+
+def demo(
+    out: Annotated[Path | None, typer.Option("--out", metavar="DIR", help="[default: demo, demo-2, ...]")] = None,
+    overwrite: options.Overwrite = False,
+) -> None:
+    """Compare two models as appearance changes, fine-tune one and export it. Needs no download."""
+    with library():
+        import keras_condnets as kc
+        from keras_condnets.files import refuse_to_overwrite
+        from keras_condnets_cli import demo_digits
+
+        out = out or _unused_folder()
+        picture, tuned, samples = out / "appearance.png", out / "fine_tuned.keras", out / "samples"
+        refuse_to_overwrite(picture, tuned, samples, overwrite=overwrite)
+        out.mkdir(parents=True, exist_ok=True)
+
+        say("1. Two networks of the same size, trained on MNIST alone. One has a neighborhood similarity layer.")
+        say("   Accuracy (%) on scikit-learn's handwritten digits, which neither has seen:")
+        (train_images, train_labels), (images, labels) = demo_digits.handwriting()
+        looks = demo_digits.looks(images)
+        models = {name: kc.zoo.load(name) for name in MODELS}
+        answers = {name: {look: demo_digits.read(models[name], x) for look, x in looks.items()} for name in MODELS}
+        rows = [(look, *(percent((answers[name][look] == labels).mean()) for name in MODELS)) for look in looks]
+        print_table(["appearance", *MODELS], rows)
+        demo_digits.draw(looks, labels, answers, picture)
+        demo_digits.save_samples(looks, samples)
+        say(f"   Picture: {picture}\n")
+
+        say(f"2. Fine-tuning digits_nsl in stock Keras on {len(train_labels)} other such digits, all white on black:")
+        model = models["digits_nsl"]
+        demo_digits.fine_tune(model, train_images, train_labels)
+        model.save(tuned)
+        rows = [
+            (look, before, percent((demo_digits.read(model, looks[look]) == labels).mean())) for look, _, before in rows
+        ]
+        print_table(["appearance", "before", "after"], rows)
+
+        say(f"3. Exported for TF Serving to {kc.serving.export(model, out / 'serving' / 'digits')}\n")
+    tuned_text, samples_text, results = (shlex.quote(str(path)) for path in (tuned, samples, out / "results"))
+    say("Next:")
+    say(f"  keras-condnets predict {tuned_text} {samples_text} --out {results}")
+    say("  keras-condnets list")
+    say("  keras-condnets train YOUR_IMAGES --out runs/first")
+
+
+def _unused_folder() -> Path:
+    number = 1
+    while (folder := Path("demo" if number == 1 else f"demo-{number}")).exists():
+        number += 1
+    return folder

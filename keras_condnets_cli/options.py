@@ -1,0 +1,63 @@
+"""Arguments that several commands share."""
+
+from pathlib import Path
+from typing import Annotated, Any, TypeAlias
+
+import typer
+
+Model: TypeAlias = Annotated[str, typer.Argument(metavar="MODEL", help="A zoo name, a run folder or a .keras file.")]
+Out: TypeAlias = Annotated[Path, typer.Option("--out", metavar="DIR", help="The folder to write.")]
+Overwrite: TypeAlias = Annotated[bool, typer.Option("--overwrite", help="Replace earlier results.")]
+From: TypeAlias = Annotated[
+    str | None, typer.Option("--from", metavar="MODEL", help="A trained model, or an architecture such as unet.")
+]
+Epochs: TypeAlias = Annotated[int | None, typer.Option("--epochs", min=1, help="Passes over the training data.")]
+Metadata: TypeAlias = Annotated[
+    list[str] | None, typer.Option("--metadata", metavar="COLUMN", help="A column to condition on. May be repeated.")
+]
+HoldOut: TypeAlias = Annotated[
+    list[str] | None, typer.Option("--hold-out", metavar="DOMAIN", help="A domain to test on only. May be repeated.")
+]
+Columns: TypeAlias = Annotated[
+    list[str] | None,
+    typer.Option("--column", metavar="ROLE=NAME", help="Which manifest column has a role, as in image=path."),
+]
+Changes: TypeAlias = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="Set any key of the recipe, as in model.neighborhood=5."),
+]
+
+
+def pairs(texts: list[str] | None, option: str) -> dict[str, str]:
+    """`KEY=VALUE` arguments as a dict."""
+    for text in texts or []:
+        if "=" not in text:
+            raise typer.BadParameter(f"expected KEY=VALUE, received {text!r}", param_hint=option)
+    return {key.strip(): value.strip() for key, value in (text.split("=", 1) for text in texts or [])}
+
+
+def settings(texts: list[str] | None) -> dict[str, Any]:
+    """`--set` arguments as a dict. A value is read as TOML and, failing that, is plain text."""
+    import tomllib
+
+    def value(text: str) -> Any:
+        try:
+            return tomllib.loads(f"value = {text}")["value"]
+        except tomllib.TOMLDecodeError:
+            return text
+
+    return {key: value(text) for key, text in pairs(texts, "--set").items()}
+
+
+def recipe_changes(
+    start: str | None,
+    epochs: int | None,
+    metadata: list[str] | None,
+    hold_out: list[str] | None,
+    columns: list[str] | None,
+    changes: list[str] | None,
+) -> dict[str, Any]:
+    """What the options of `train`, `compare` and `tune` change in a recipe, by dotted key."""
+    named = {"model.from": start, "training.epochs": epochs, "data.metadata": metadata, "data.hold_out": hold_out}
+    roles = {f"data.columns.{role}": name for role, name in pairs(columns, "--column").items()}
+    return {key: value for key, value in named.items() if value} | roles | settings(changes)

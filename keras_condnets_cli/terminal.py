@@ -1,0 +1,55 @@
+"""Printing, and starting the library quietly."""
+
+import os
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+import typer
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+# Markup is off, so that a file or class named "[red]" is printed as it is.
+console = Console(markup=False, highlight=False, emoji=False, width=None if sys.stdout.isatty() else 160)
+
+
+@contextmanager
+def library() -> Iterator[None]:
+    """Inside, import and use `keras_condnets`. An error that the user can fix ends the command with no traceback."""
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    # TensorFlow announces itself from C++ before it reads that setting.
+    stderr = os.dup(2)
+    try:
+        with Path(os.devnull).open("w") as nowhere:
+            os.dup2(nowhere.fileno(), 2)
+        from keras_condnets.errors import InputError
+    finally:
+        os.dup2(stderr, 2)
+        os.close(stderr)
+
+    try:
+        yield
+    except (InputError, OSError) as error:
+        typer.echo(f"Error: {error}", err=True)
+        raise typer.Exit(1) from None
+
+
+def say(text: str = "") -> None:
+    """Print a line without wrapping it, so that commands and paths can be copied."""
+    console.print(text, soft_wrap=True)
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[str]], text_columns: int = 1) -> None:
+    """Print text in the first `text_columns` columns, and numbers in the rest."""
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
+    for i, title in enumerate(header):
+        table.add_column(title, justify="left" if i < text_columns else "right", overflow="fold")
+    for row in rows:
+        table.add_row(*row)
+    console.print(table)
+
+
+def percent(fraction: float | None) -> str:
+    return "-" if fraction is None else f"{100 * fraction:.1f}"

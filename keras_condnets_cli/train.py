@@ -1,0 +1,36 @@
+"""`keras-condnets train`."""
+
+import shlex
+from typing import Annotated
+
+import typer
+
+from keras_condnets_cli import options
+from keras_condnets_cli.terminal import library, percent, print_table, say
+
+
+def train(
+    source: Annotated[
+        str, typer.Argument(metavar="RECIPE|DATA", help="A .toml recipe, or a manifest, folder, .npz or TFDS name.")
+    ],
+    out: options.Out,
+    start: options.From = None,
+    epochs: options.Epochs = None,
+    metadata: options.Metadata = None,
+    hold_out: options.HoldOut = None,
+    columns: options.Columns = None,
+    changes: options.Changes = None,
+    mirrored: Annotated[bool, typer.Option("--mirrored", help="Use every GPU of this machine.")] = False,
+    overwrite: options.Overwrite = False,
+) -> None:
+    """Train a model. Run the same command again to resume."""
+    wanted = options.recipe_changes(start, epochs, metadata, hold_out, columns, changes)
+    with library():
+        import keras_condnets as kc
+
+        card = kc.train(source, out, changes=wanted, overwrite=overwrite, mirrored=mirrored).card
+    parts = {"validation": card["validation_by_domain"], "test": card["scores"]}
+    rows = [(part, name, *map(percent, scores.values())) for part in parts for name, scores in parts[part].items()]
+    print_table(["", "domain", *(name.replace("_", " ") for name in card["validation"])], rows, text_columns=2)
+    say(card["run"]["selection_rule"])
+    say(f"The run is in {out}. Next: keras-condnets predict {shlex.quote(str(out))} IMAGES --out results")
