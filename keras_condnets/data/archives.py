@@ -14,7 +14,7 @@ from keras_condnets.data.columns import SPLITS, assign_roles, column_key
 from keras_condnets.data.images import naming
 from keras_condnets.data.listing import Listing
 from keras_condnets.data.options import DataOptions
-from keras_condnets.data.pixels import Array, full_scale, rescale
+from keras_condnets.data.pixels import Array, band_indices, check_channels, rescale
 from keras_condnets.data.problems import Problems
 from keras_condnets.errors import InputError
 
@@ -55,14 +55,17 @@ def _part(arrays: Mapping[str, Array], options: DataOptions) -> tuple[pd.DataFra
     if "x" in arrays and arrays["x"].ndim > 2:
         arrays["image"] = arrays.pop("x")
         if "y" in arrays:
-            arrays["mask" if arrays["y"].ndim > 2 else "label"] = arrays.pop("y")
+            arrays["label"] = arrays.pop("y")
     class_names = arrays.pop("class_names", None)
     roles = assign_roles(list(arrays), options.columns)
     filled = {role: arrays[name] for role, name in roles.items()}
     arrays = {name: array for name, array in arrays.items() if name not in options.columns} | filled
     if "image" not in arrays or arrays["image"].ndim not in (3, 4) or not arrays["image"].size:
         shapes = ", ".join(f"{name} {array.shape}" for name, array in arrays.items()) or "nothing"
-        raise InputError(f"Expected an array `image` of shape (n, height, width[, channels]), got {shapes}.")
+        raise InputError(
+            f"Expected an array `image` of shape (n, height, width[, channels]), got {shapes}. "
+            "Name yours with --column image=NAME."
+        )
     count = len(arrays["image"])
     for role in roles.keys() | ({"label", "mask"} & arrays.keys()):
         if arrays[role].shape[:1] != (count,):
@@ -72,10 +75,13 @@ def _part(arrays: Mapping[str, Array], options: DataOptions) -> tuple[pd.DataFra
         arrays["mask"] = arrays.pop("label")
     if "label" in arrays:
         arrays["label"] = _labels(arrays["label"], class_names)
-    stacks = {role: arrays.pop(role) for role in ("image", "mask", "fov") if role in arrays}
-    if not options.value_range and stacks["image"].dtype != np.uint8:
-        # One scale for the stack: it was saved in one go, and a dark image in it is only dark.
-        stacks["image"] = rescale(stacks["image"], full_scale(stacks["image"]))
+    stacks: dict[str, Array] = {role: arrays.pop(role) for role in ("image", "mask", "fov") if role in arrays}
+    images = stacks["image"].reshape(*stacks["image"].shape[:3], -1)
+    if options.bands:
+        images = images[..., band_indices(options.bands, images.shape[-1])]
+    check_channels(images.shape[-1], None)
+    # One scale for the stack: it was saved in one go, and a dark image in it is only dark.
+    stacks["image"] = rescale(images, options.value_range)
     columns = {name: _as_text(array) for name, array in arrays.items() if array.shape == (count,)}
     return pd.DataFrame(columns | dict.fromkeys(stacks, np.arange(count).astype(str))), stacks
 
@@ -90,12 +96,13 @@ def _labels(labels: Array, class_names: Array | None) -> Array:
         return labels
     if not np.isin(labels, np.arange(len(class_names))).all():
         raise InputError(f"Expected labels from 0 to {len(class_names) - 1}, one for each of `class_names`.")
-    return class_names[labels.astype(int)]
+    return class_names.take(labels.astype(int))
 
 
 def list_arrays(name: str, parts: Sequence[tuple[str, Mapping[str, Array]]], options: DataOptions) -> Listing:
     """List `(split, arrays)` parts, whose arrays are named as a manifest's columns are. The split can be ""."""
-    tables, stacks = [], defaultdict(list)
+    tables: list[pd.DataFrame] = []
+    stacks: defaultdict[str, list[Array]] = defaultdict(list)
     for split, arrays in parts:
         table, content = _part(arrays, options)
         if split and "split" not in table and "split" not in options.columns:

@@ -36,7 +36,7 @@ SPLITS = {
 }
 MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "none", "-")
 UNKNOWN_DOMAIN = "unknown"
-_NEVER_NUMERIC = {*ROLES["domain"], *ROLES["group"], *ROLES["label"], "id"}
+NEVER_NUMERIC = {*ROLES["domain"], *ROLES["group"], *ROLES["label"], "id"}
 _MOST_NUMBERED_CATEGORIES = 20
 
 
@@ -66,7 +66,8 @@ def candidates(role: str, columns: Iterable[str]) -> list[str]:
 
 def assign_roles(columns: list[str], chosen: Mapping[str, str]) -> dict[str, str]:
     """The column for each role that has one: the user's choice, the role's own name, or its only synonym."""
-    roles, errors = {}, []
+    roles: dict[str, str] = {}
+    errors = []
     for role, name in chosen.items():
         try:
             roles |= {role: find_column(name, columns)} if name else {}
@@ -117,8 +118,10 @@ def as_metadata(name: str, column: pd.Series) -> Array:
     """float64 with NaN if the column holds quantities. Otherwise an object array of categories, with None."""
     if column.dtype.kind in "fiu":
         return np.asarray(column, np.float64)
-    if name not in _NEVER_NUMERIC and not name.endswith("_id"):
+    if name not in NEVER_NUMERIC and not name.endswith("_id"):
         values, wrong = numbers(column)
+        if (unclear := column[wrong & column.str.fullmatch(r"-?\d{1,3},\d{3}")]).size:
+            raise InputError(f"In column {name!r}, the comma of {unclear.iloc[0]!r} is unclear. Write 1234 or 1.234.")
         known = values[~np.isnan(values)]
         many = len(np.unique(known)) > _MOST_NUMBERED_CATEGORIES and not column.str.match(r"0\d").any()
         if (many or (known % 1).any()) and wrong.sum() <= len(known) / 4:

@@ -39,6 +39,7 @@ class Pictures:
     digests: Array
     blank: Array  # Images of a single colour, which are equal without being copies of each other.
     places: Mapping[int, Georeference]
+    footprints: Array  # (n, 5): the fields of `Footprint`, NaN where the file is not geo-referenced.
 
 
 @dataclass(frozen=True)
@@ -103,7 +104,7 @@ class Dataset:
     def locate(self, i: int, x: float, y: float) -> tuple[float, float] | None:
         """The latitude and longitude of a pixel of example `i`, if its file is geo-referenced."""
         place = self._pictures.places.get(int(self._positions[i]))
-        return place and place.locate(x, y)
+        return place.locate(x, y) if place else None
 
     def select(self, rows: ArrayLike | slice) -> Self:
         """The examples at these positions, or where this boolean mask is true. No pixels are copied."""
@@ -137,6 +138,14 @@ class Dataset:
         """A number for each example, shared by those with the same pixels. It is -1 for images of a single colour."""
         codes = pd.factorize(self._pictures.digests[self._positions])[0]
         return np.where(self._pictures.blank[self._positions], -1, codes)
+
+    def footprints(self) -> Array:
+        """(n, 5) fields of each example's `Footprint`: from its file, or else from the table. NaN where unknown."""
+        stated = self.table.reindex(columns=["latitude", "longitude", "pixel_size", "width", "height"])
+        footprints: Array = stated.to_numpy(np.float64, copy=True)
+        footprints[:, 3:] *= footprints[:, [2]]
+        measured = self._pictures.footprints[self._positions]
+        return np.where(np.isnan(measured), footprints, measured)
 
     def fingerprint(self) -> str:
         """A SHA-256 of the pixels, targets and class names, in order. Where the files lie makes no difference."""

@@ -37,7 +37,7 @@ def list_folder(root: Path, options: DataOptions) -> Listing:
         raise InputError(f"{root} holds no images, manifest or .npz file.")
     problems = Problems(str(root))
     roles = _folder_roles({part for file in files for part in file.parts[:-1]}, options)
-    if "image" in roles.values() and len(set(roles.values())) > 1:
+    if _has_siblings(files, roles):
         rows = _in_sibling_folders(files, roles, options, problems)
     elif suffix := options.mask_suffix or _mask_suffix(images):
         rows = _side_by_side(images, suffix, problems)
@@ -85,6 +85,9 @@ def _with_folders(rows: list[_Row], folders: list[tuple[str, ...]], levels: tupl
 
 def _folder_roles(names: Iterable[str], options: DataOptions) -> dict[str, str]:
     """The role of each folder name that has one. `columns` can name the folder for a role."""
+    for role, name in options.columns.items():
+        if name and role not in _FOLDER_NAMES:
+            raise InputError(f"A folder has no column {name!r}. To give each image a {role}, write a CSV manifest.")
     keys = {name: column_key(name) for name in sorted(names)}
     chosen = {role: column_key(name) for role, name in options.columns.items() if role in _FOLDER_NAMES}
     if "1st_manual" in keys.values():  # As in DRIVE, whose `mask` folder holds the field of view.
@@ -99,6 +102,15 @@ def _folder_roles(names: Iterable[str], options: DataOptions) -> dict[str, str]:
         if fitting:
             roles[name] = fitting[0]
     return roles
+
+
+def _has_siblings(files: list[PurePosixPath], roles: Mapping[str, str]) -> bool:
+    """Whether a folder of images lies beside one of targets. In images/with_mask/, that is a class."""
+    beside = defaultdict(set)
+    for folder in {parent for leaf in {file.parent for file in files} for parent in (leaf, *leaf.parents)}:
+        if folder.name in roles:
+            beside[folder.parent].add(roles[folder.name])
+    return any("image" in found and len(found) > 1 for found in beside.values())
 
 
 def _without_role_words(stem: str) -> str:
@@ -144,7 +156,8 @@ def _in_sibling_folders(
 
     if _holds_instances(shelves):
         return [{"image": str(s["image"][0]), "points": str(s["mask"][0].parent)} for s in shelves.values()]
-    rows, folders = [], []
+    rows: list[_Row] = []
+    folders = []
     for place, shelf in shelves.items():
         found = {image: {"image": str(image)} for image in shelf["image"]}
         for role in sorted(set(roles.values()) - {"image"}):

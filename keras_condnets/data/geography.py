@@ -1,13 +1,14 @@
 """Where a raster's pixels lie on the Earth, and how large they really are."""
 
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from keras_condnets.data.pixels import Array
 from keras_condnets.data.rasters import Raster
+from keras_condnets.errors import InputError
 
 WGS84 = "EPSG:4326"
 _EQUATORIAL_RADIUS = 6_378_137.0
@@ -20,6 +21,24 @@ def earth_centred(latitude: ArrayLike, longitude: ArrayLike) -> Array:
     normal = _EQUATORIAL_RADIUS / np.sqrt(1 - _ECCENTRICITY_SQUARED * np.sin(phi) ** 2)
     ring = normal * np.cos(phi)
     return np.stack([ring * np.cos(lam), ring * np.sin(lam), normal * (1 - _ECCENTRICITY_SQUARED) * np.sin(phi)], -1)
+
+
+def east_and_north(offsets: Array, latitude: ArrayLike, longitude: ArrayLike) -> Array:
+    """(..., 2) metres on the ground at a place, from (..., 3) differences between `earth_centred` positions."""
+    phi, lam = np.radians(latitude), np.radians(longitude)
+    x, y, z = np.moveaxis(offsets, -1, 0)
+    outward = x * np.cos(lam) + y * np.sin(lam)
+    return np.stack([y * np.cos(lam) - x * np.sin(lam), z * np.cos(phi) - outward * np.sin(phi)], -1)
+
+
+class Footprint(NamedTuple):
+    """An image's centre in degrees, and in metres its pixel size and the extent of a north-up box around it."""
+
+    latitude: float
+    longitude: float
+    pixel_size: float
+    east_west: float
+    north_south: float
 
 
 @dataclass(frozen=True)
@@ -38,24 +57,49 @@ class Georeference:
 
     def from_corner(self, left: int, top: int) -> Self:
         """The georeference of a crop that starts at this pixel."""
-        return replace(self, transform=self.transform * self.transform.translation(left, top))
+        from rasterio import Affine
+
+        shifted = self._matrix @ [[1, 0, left], [0, 1, top], [0, 0, 1]]
+        return replace(self, transform=Affine(*shifted[:2].flat))
+
+    @property
+    def _matrix(self) -> Array:
+        return np.reshape([*self.transform[:6], 0, 0, 1], (3, 3))
+
+    def to_map(self, pixels: ArrayLike) -> Array:
+        """(n, 2) coordinates in the CRS, from (n, 2) x and y."""
+        return np.asarray(np.add(pixels, 0.5) @ self._matrix[:2, :2].T + self._matrix[:2, 2])
+
+    def to_pixels(self, coordinates: Array) -> Array:
+        """The inverse of `to_map`."""
+        return np.asarray(np.linalg.solve(self._matrix[:2, :2], (coordinates - self._matrix[:2, 2]).T).T - 0.5)
 
     def locate(self, x: float, y: float) -> tuple[float, float]:
         """The latitude and longitude of a pixel."""
+        latitude, longitude = self._degrees([(x, y)])
+        return float(latitude[0]), float(longitude[0])
+
+    def footprint(self, height: int, width: int) -> Footprint:
+        """Where an image of this size lies. Lengths are measured on the ground, since a CRS's own units can mislead."""
+        x, y = (width - 1) / 2, (height - 1) / 2
+        latitude, longitude = self._degrees([(x, y), (x + 1, y), (x, y + 1)])
+        here, *next_ones = earth_centred(latitude, longitude)
+        steps = east_and_north(np.array(next_ones) - here, latitude[0], longitude[0])  # One pixel right, and one down.
+        size = np.sqrt(abs(np.linalg.det(steps)))
+        return Footprint(*map(float, (latitude[0], longitude[0], size, *([width, height] @ np.abs(steps)))))
+
+    def _degrees(self, pixels: ArrayLike) -> tuple[Array, Array]:
+        from rasterio._err import CPLE_BaseError
         from rasterio.warp import transform
 
-        east, north = self.transform * (x + 0.5, y + 0.5)
-        (longitude,), (latitude,) = transform(self.crs, WGS84, [east], [north])
+        wrong = InputError("Its coordinates lie outside the area of its CRS. Correct the geo-referencing.")
+        try:
+            longitude, latitude = np.array(transform(self.crs, WGS84, *self.to_map(pixels).T))
+        except CPLE_BaseError as error:
+            raise wrong from error
+        if not (np.abs(latitude) <= 90).all():
+            raise wrong
         return latitude, longitude
-
-    def pixel_sides(self, x: float, y: float) -> tuple[float, float]:
-        """A pixel's width and height on the ground, in metres: measured, since a CRS's own units can mislead."""
-        here, right, below = (earth_centred(*self.locate(x + dx, y + dy)) for dx, dy in ((0, 0), (1, 0), (0, 1)))
-        return float(np.linalg.norm(right - here)), float(np.linalg.norm(below - here))
-
-    def pixel_size(self, x: float, y: float) -> float:
-        """The side in metres of a square that covers as much ground as this pixel."""
-        return float(np.sqrt(np.prod(self.pixel_sides(x, y))))
 
 
 def ground_pixel_size(raster: Raster) -> float | None:
@@ -64,4 +108,4 @@ def ground_pixel_size(raster: Raster) -> float | None:
     Degrees, feet and Mercator's stretched metres all come out as metres on the ground.
     """
     place = Georeference.of(raster)
-    return place and place.pixel_size((raster.width - 1) / 2, (raster.height - 1) / 2)
+    return place.footprint(raster.height, raster.width).pixel_size if place else None

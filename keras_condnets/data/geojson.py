@@ -47,7 +47,7 @@ def _read(path: Path, crs: Any, modified: int) -> Shapes:
     from rasterio.warp import transform_geom
 
     content = json.loads(path.read_text(encoding="utf-8-sig"))
-    collection = {"features": content} if isinstance(content, list) else content
+    collection: dict[str, Any] = {"features": content} if isinstance(content, list) else content
     geometries, names = [], []
     for feature in collection.get("features", [collection]):
         geometry = feature.get("geometry", feature)
@@ -79,11 +79,12 @@ def read_shapes(path: Path, place: Georeference | None) -> Shapes:
 
 def draw_shapes(shapes: Shapes, size: tuple[int, int], place: Georeference | None) -> tuple[Array, list[str]]:
     """An HW array that is 0 outside the polygons and i + 1 inside those of the i-th class, and the class names."""
-    from affine import Affine
+    from rasterio import Affine
     from rasterio.features import rasterize
 
     transform = place.transform if place else Affine.identity()
-    corners = np.array([transform * (x, y) for x in (0, size[1]) for y in (0, size[0])])
+    corners = np.array([(x, y) for x in (0, size[1]) for y in (0, size[0])])
+    corners = place.to_map(corners - 0.5) if place else corners
     near = (shapes.bounds[:, :2] <= corners.max(0)).all(1) & (shapes.bounds[:, 2:] >= corners.min(0)).all(1)
     polygons = [i for i in np.flatnonzero(near) if shapes.geometries[i]["type"].endswith("Polygon")]
     names = sorted({shapes.names[i] for i in polygons})

@@ -126,7 +126,7 @@ def _picture_samples(picture: Image.Image) -> tuple[Array, Array | None]:
         colours = np.zeros((256, 3), np.uint8)
         listed = np.reshape(picture.getpalette("RGB") or [], (-1, 3))
         colours[: len(listed)] = listed
-        return np.atleast_3d(picture.getchannel(0)), colours
+        return np.atleast_3d(np.array(picture.getchannel(0))), colours
     plain = {"1": "L", "LA": "L", "RGBA": "RGB", "RGBX": "RGB", "CMYK": "RGB", "YCbCr": "RGB"}.get(picture.mode)
     return np.atleast_3d(np.array(picture.convert(plain) if plain else picture)), None
 

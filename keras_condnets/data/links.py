@@ -6,7 +6,7 @@ from itertools import chain
 import numpy as np
 import pandas as pd
 
-from keras_condnets.data.geography import earth_centred
+from keras_condnets.data.geography import earth_centred, east_and_north
 from keras_condnets.data.pixels import Array
 from keras_condnets.data.problems import Problems
 
@@ -27,8 +27,8 @@ def same_code(codes: Array) -> Array:
     rows = np.flatnonzero(codes >= 0)
     first = np.zeros(codes.max(initial=0) + 1, int)
     first[codes[rows[::-1]]] = rows[::-1]
-    pairs = np.column_stack([first[codes[rows]], rows])
-    return pairs[pairs[:, 0] != pairs[:, 1]]
+    pairs: Array = np.column_stack([first[codes[rows]], rows])
+    return pairs.compress(pairs[:, 0] != pairs[:, 1], axis=0)
 
 
 def connect(count: int, pairs: Iterable[Array]) -> Array:
@@ -67,21 +67,19 @@ def report_divided_groups(table: pd.DataFrame, sides: pd.Series, problems: Probl
 
 
 class Tiles:
-    """The footprints of the examples that are map tiles, taken as north-up, and which of them touch or overlap.
+    """Which examples are map tiles that touch or overlap, given `Dataset.footprints`.
 
     Attributes:
         spots: For each row, the number of its footprint, or -1. Rows with equal footprints share one.
         centres: (rows, 3) positions in metres, NaN for a row that is no tile.
     """
 
-    def __init__(self, table: pd.DataFrame) -> None:
-        known = table.reindex(columns=["latitude", "longitude", "pixel_size", "width", "height"]).astype(float)
-        mapped = (known.notna().all(axis=1) & (known["pixel_size"] >= _FINEST_MAP)).to_numpy()
-        footprints, numbers = np.unique(known[mapped].to_numpy(), axis=0, return_inverse=True)
-        self.spots = np.full(len(table), -1)
+    def __init__(self, footprints: Array) -> None:
+        mapped = ~np.isnan(footprints).any(axis=1) & (footprints[:, 2] >= _FINEST_MAP)
+        self.centres = np.where(mapped[:, None], earth_centred(footprints[:, 0], footprints[:, 1]), np.nan)
+        footprints, numbers = np.unique(footprints[mapped], axis=0, return_inverse=True)
+        self.spots = np.full(len(mapped), -1)
         self.spots[mapped] = numbers
-        self.centres = earth_centred(known["latitude"].to_numpy(), known["longitude"].to_numpy())
-        self.centres[~mapped] = np.nan
         self._rows = np.zeros(len(footprints), int)
         self._rows[numbers] = np.flatnonzero(mapped)
         self._touching = _touching(footprints) if mapped.any() else np.empty((0, 2), int)
@@ -102,14 +100,12 @@ class Tiles:
 def _touching(footprints: Array) -> Array:
     from scipy.spatial import KDTree
 
-    latitude, longitude, pixel_size = footprints[:, :3].T
-    centres, extents = earth_centred(latitude, longitude), footprints[:, 3:] * pixel_size[:, None] * _SLACK
+    latitude, longitude = footprints[:, :2].T
+    centres, extents = earth_centred(latitude, longitude), footprints[:, 3:] * _SLACK
     # Each tile searches as far as its own diagonal, so the larger of two that touch always finds the smaller.
     nearby = KDTree(centres).query_ball_point(centres, np.hypot(*extents.T), return_sorted=False)
     one = np.repeat(np.arange(len(centres)), [len(found) for found in nearby])
     other = np.fromiter(chain.from_iterable(nearby), int, len(one))
-    offsets, angle = centres[other] - centres[one], np.radians(longitude[one])
-    east = offsets[:, 1] * np.cos(angle) - offsets[:, 0] * np.sin(angle)
-    north = np.sqrt(np.maximum((offsets**2).sum(axis=1) - east**2, 0))
-    reach = (extents[one] + extents[other]) / 2
-    return np.column_stack([one, other])[(one != other) & (np.abs(east) <= reach[:, 0]) & (north <= reach[:, 1])]
+    apart = np.abs(east_and_north(centres[other] - centres[one], latitude[one], longitude[one]))
+    touch = (one != other) & (apart <= (extents[one] + extents[other]) / 2).all(axis=1)
+    return np.column_stack([one[touch], other[touch]])

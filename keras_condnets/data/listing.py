@@ -1,18 +1,21 @@
 """The form in which every source hands over its examples, and the checks that need no file to be opened."""
 
+import os
 import re
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import chain
-from os import cpu_count
 from pathlib import Path
 from typing import TypeVar
 from unicodedata import normalize
 
 import numpy as np
 import pandas as pd
+from rich.console import Console
+from rich.progress import track
 
 from keras_condnets.data.columns import (
     MISSING,
@@ -44,7 +47,8 @@ class Listing:
             holds the numbers by which messages name the rows.
         problems: What is wrong so far.
         root: The folder that paths in the table start from.
-        arrays: For a role whose content is in memory (`image`, `mask`), that content by row number.
+        arrays: For a role whose content is in memory (`image`, `mask`), that content by row number. Images are
+            HWC pixels in 0..255 already. The role's column then holds a different name for each row.
     """
 
     name: str
@@ -59,8 +63,30 @@ class Listing:
         spellings = (self.root / normalize(form, written.replace("\\", "/")) for form in ("NFC", "NFD"))
         return path if written.isascii() else next(filter(Path.exists, chain([path], spellings)), path)
 
-    def read_each(self, role: str, read: Callable[[int], T], positions: Sequence[int]) -> Iterator[tuple[int, T]]:
-        """`read` each position on all cores. An `InputError` becomes a problem of its row, and yields nothing."""
+    def first_alike(self, *roles: str) -> Array:
+        """For each row, the position of the first that names the same files in `roles`, so that they are read once."""
+        codes = self.table.groupby([role for role in roles if role in self.table], sort=False).ngroup().to_numpy()
+        return np.asarray(np.unique(codes, return_index=True)[1][codes])
+
+    def existing(self, role: str, positions: Array) -> Array:
+        """Those of `positions` whose file exists. The others become problems, far faster than by trying to read."""
+        if role in self.arrays:
+            return positions
+        names, root = self.table[role].iloc[positions], f"{self.root}/"
+        there = np.array(
+            [bool(name) and (os.access(root + name, os.F_OK) or self._respelt(name)) for name in names.tolist()], bool
+        )
+        kind = f"Missing {role} files (paths start from {self.root})"
+        self.problems.add_rows(kind, names.index[~there], lambda row: names[row] or "The cell is empty.")
+        return np.asarray(positions[there])
+
+    def _respelt(self, name: str) -> bool:
+        plain = name.isascii() and "\\" not in name and not name.startswith("/")
+        return not plain and os.access(self.path(name), os.F_OK)
+
+    def read_each(self, role: str, read: Callable[[int], T], chosen: Array) -> Iterator[tuple[int, T]]:
+        """`read` each chosen position on all cores. An `InputError` becomes a problem of its row instead."""
+        positions = chosen.tolist()
 
         def attempt(position: int) -> T | InputError:
             try:
@@ -73,9 +99,13 @@ class Listing:
             return [attempt(position) for position in positions[start : start + _BATCH]]
 
         starts = range(0, len(positions), _BATCH)
-        pool = ThreadPoolExecutor(1 if role in self.arrays else min(8, cpu_count() or 1))
+        pool = ThreadPoolExecutor(1 if role in self.arrays else min(8, os.cpu_count() or 1))
         try:
-            for position, result in zip(positions, chain.from_iterable(pool.map(batch, starts)), strict=True):
+            batches = pool.map(batch, starts)
+            if sys.stderr.isatty() and role not in self.arrays:
+                title = f"Checking {role} files"
+                batches = iter(track(batches, title, len(starts), console=Console(stderr=True), transient=True))
+            for position, result in zip(positions, chain.from_iterable(batches), strict=True):
                 if isinstance(result, InputError):
                     self.problems.add(f"Unusable {role} files", str(result), self.table.index[position])
                 else:
@@ -87,6 +117,9 @@ class Listing:
 def tidy(listing: Listing, options: DataOptions) -> Listing:
     """Keep the rows that `options` asks for, with `domain`, `split`, `group` and the numeric roles in standard form."""
     table, problems = listing.table, listing.problems
+    table = table.drop(columns=[role for role, name in options.columns.items() if not name and role in table])
+    if "image" not in table:
+        raise InputError("The role `image` cannot be left unfilled.")
     table = table.rename(columns={name: f"given_{name}" for name in ("name", "height", "width")})
     table = table.assign(**{role: "" for role in ("domain", "split", "group", "pixel_size") if role not in table})
     table["split"] = per_value(table["split"], lambda text: SPLITS.get(text_key(text), text))

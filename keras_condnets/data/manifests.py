@@ -4,7 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from keras_condnets.data.columns import ROLES, TARGET_ROLES, assign_roles, candidates, column_key
-from keras_condnets.data.images import naming
+from keras_condnets.data.images import IMAGE_SUFFIXES, naming
 from keras_condnets.data.listing import Listing
 from keras_condnets.data.options import DataOptions
 from keras_condnets.data.problems import Problems
@@ -44,6 +44,12 @@ def list_manifest(path: Path, options: DataOptions) -> Listing:
         if table.empty:
             problems.check()
             raise InputError("There are no rows under the header.")
+    if "label" not in options.columns and "label" in roles:
+        if roles.keys() & {"mask", "points"}:
+            if roles["label"] != "label" and options.task != "classification":
+                del roles["label"]  # A `category` beside masks is only a remark.
+        elif table[roles["label"]].head(100).str.lower().str.endswith((*IMAGE_SUFFIXES, ".geojson")).mean() > 0.5:
+            roles["mask"] = roles.pop("label")  # Medical imaging calls its masks labels.
     filled = {role: table[column] for role, column in roles.items()}
     if roles.get("pixel_size") in ("mpp", "microns_per_pixel"):
         filled["pixel_size"] = filled["pixel_size"].str.replace(r"(\d)$", r"\1um", regex=True)

@@ -11,7 +11,7 @@ from keras_condnets.data.dataset import IGNORE, Pictures, Targets, digest
 from keras_condnets.data.geojson import GEOJSON_SUFFIXES, draw_shapes, read_shapes
 from keras_condnets.data.images import read_samples
 from keras_condnets.data.listing import Listing
-from keras_condnets.data.mask_values import Encoding, Mark, colour_value, settle_encoding
+from keras_condnets.data.mask_values import Census, Encoding, Mark, colour_value, settle_encoding
 from keras_condnets.data.options import DataOptions
 from keras_condnets.data.pixels import Array
 from keras_condnets.errors import InputError
@@ -46,6 +46,16 @@ class Mask(NamedTuple):
         else:
             marks = [Mark(colour_value(*value.to_bytes(3)) if coloured else value) for value in values]
         return cls(plane.reshape(packed.shape), marks)
+
+    def census(self) -> Census:
+        plane, marks = self
+        counts = np.bincount(plane.ravel(), minlength=len(marks)).tolist()
+        pixels = {mark: count for mark, count in zip(marks, counts, strict=True) if count}
+        if len(pixels) <= 2:
+            return Census(pixels, pixels.keys())
+        corner = plane[:-1, :-1]
+        filled = (corner == plane[1:, :-1]) & (corner == plane[:-1, 1:]) & (corner == plane[1:, 1:])
+        return Census(pixels, [marks[i] for i in pd.unique(corner[filled])])
 
 
 class MaskFiles:
@@ -103,25 +113,24 @@ def read_masks(
         plane, marks = views.read(position)
         return np.asarray(np.array([mark.value == 0 for mark in marks])[plane])
 
-    def inspect(position: int) -> tuple[dict[Mark, int], int]:
-        plane, marks = masks.read(position)
-        pixels = np.bincount(plane.ravel(), minlength=len(marks)).tolist()
-        shape = digest(plane.astype(np.uint16), outside(position))
-        return {mark: count for mark, count in zip(marks, pixels, strict=True) if count}, shape
+    def inspect(position: int) -> tuple[Census, int]:
+        mask = masks.read(position)
+        return mask.census(), digest(mask.plane.astype(np.uint16), outside(position))
 
-    seen = dict(listing.read_each("mask", inspect, range(len(table))))
+    first = listing.first_alike("image", "mask", "fov")
+    seen = dict(listing.read_each("mask", inspect, np.unique(first)))
     drawn = [position for position in seen if masks.names[position].lower().endswith(GEOJSON_SUFFIXES)]
     _report_stranded_polygons(listing, masks, pictures, {position: seen[position][0] for position in drawn})
     digests = np.zeros(len(table), np.uint64)
     try:
-        encoding = settle_encoding([counts for counts, _ in seen.values()], options, class_names, drawn=bool(drawn))
+        encoding = settle_encoding([census for census, _ in seen.values()], options, class_names, drawn=bool(drawn))
     except InputError as error:
         problems.add("Unclear mask values", str(error))
         encoding, seen = Encoding((), {}, by_entry=False), {}
 
     expected = ", ".join(map(repr, list(encoding.indices)[:12])) + (", ..." if len(encoding.indices) > 12 else "")
     kind = f"Stray mask values (expected {expected}; `mask_values`, `ignore` or `mask_threshold` can say otherwise)"
-    for position, (counts, shape) in seen.items():
+    for position, ((counts, _), shape) in seen.items():
         strays = [f"{encoding.value(m)!r} in {n:,} px" for m, n in counts.items() if encoding.index(m) is None]
         if strays:
             problems.add(kind, f"{masks.names[position]} has {', '.join(strays[:5])}", table.index[position])
@@ -133,14 +142,12 @@ def read_masks(
         indices = np.array([encoding.indices.get(encoding.value(mark), IGNORE) for mark in marks], np.uint8)
         return np.where(outside(position), np.uint8(IGNORE), indices[plane])
 
-    return Targets(read, encoding.class_names, digests)
+    return Targets(read, encoding.class_names, digests[first])
 
 
-def _report_stranded_polygons(
-    listing: Listing, masks: MaskFiles, pictures: Pictures, drawn: dict[int, dict[Mark, int]]
-) -> None:
+def _report_stranded_polygons(listing: Listing, masks: MaskFiles, pictures: Pictures, drawn: dict[int, Census]) -> None:
     """Polygons that miss all of their images are in other coordinates, and would pass for an empty mask."""
-    landed = {masks.names[position] for position, counts in drawn.items() if counts.keys() != {Mark(0)}}
+    landed = {masks.names[position] for position, census in drawn.items() if census.pixels.keys() != {Mark(0)}}
     stranded = {masks.names[p]: p for p in drawn if masks.names[p] not in landed and pictures.sizes[p].all()}
     kind = "No polygon falls on the image (use map coordinates for a GeoTIFF, and pixels for any other image)"
     for name, position in stranded.items():

@@ -8,11 +8,11 @@ import numpy as np
 import pandas as pd
 
 from keras_condnets.data.dataset import Pictures, digest
-from keras_condnets.data.geography import Georeference
-from keras_condnets.data.images import read_located
+from keras_condnets.data.geography import Footprint, Georeference
+from keras_condnets.data.images import naming, read_located
 from keras_condnets.data.listing import Listing
 from keras_condnets.data.options import DataOptions
-from keras_condnets.data.pixels import Array, adapt_channels, as_pixels, band_indices, check_channels
+from keras_condnets.data.pixels import Array, adapt_channels, check_channels
 from keras_condnets.errors import InputError
 
 
@@ -21,6 +21,7 @@ class _Facts(NamedTuple):
     digest: int
     blank: bool
     place: Georeference | None
+    footprint: Footprint | None
 
 
 def _reader(listing: Listing, options: DataOptions) -> Callable[[int], tuple[Array, Georeference | None]]:
@@ -28,15 +29,10 @@ def _reader(listing: Listing, options: DataOptions) -> Callable[[int], tuple[Arr
 
     def read(position: int) -> tuple[Array, Georeference | None]:
         if "image" in listing.arrays:
-            samples = np.atleast_3d(listing.arrays["image"][rows[position]])
-            if options.bands:
-                samples = samples[..., band_indices(options.bands, samples.shape[-1])]
-            pixels, place = as_pixels(samples, value_range=options.value_range), None
-        elif names[position]:
+            pixels, place = listing.arrays["image"][rows[position]], None
+        else:
             path = listing.path(names[position])
             pixels, place = read_located(path, bands=options.bands, value_range=options.value_range)
-        else:
-            raise InputError("No image is named.")
         if not (side := options.crop):
             return pixels, place
         height, width = pixels.shape[:2]
@@ -50,20 +46,26 @@ def _reader(listing: Listing, options: DataOptions) -> Callable[[int], tuple[Arr
 
 def survey_pictures(listing: Listing, options: DataOptions, channels: int | None) -> Pictures:
     """Decode each image, since a header does not show that a file was cut short, and settle the number of channels."""
-    read = _reader(listing, options)
+    read, names = _reader(listing, options), listing.table["image"]
 
     def inspect(position: int) -> _Facts:
         pixels, place = read(position)
         blank = (pixels[0] == pixels[0, 0]).all() and (pixels == pixels[0]).all()
-        return _Facts(pixels.shape, digest(pixels), bool(blank), place)
+        footprint = None
+        if place:
+            with naming(names.iloc[position]):
+                footprint = place.footprint(*pixels.shape[:2])
+        return _Facts(pixels.shape, digest(pixels), bool(blank), place, footprint)
 
-    names = listing.table["image"]
     shapes, digests, blank = np.zeros((len(names), 3), int), np.zeros(len(names), np.uint64), np.ones(len(names), bool)
-    places = {}
-    for position, facts in listing.read_each("image", inspect, range(len(names))):
+    footprints, located = np.full((len(names), len(Footprint._fields)), np.nan), {}
+    first = listing.first_alike("image")
+    for position, facts in listing.read_each("image", inspect, listing.existing("image", np.unique(first))):
         shapes[position], digests[position], blank[position] = facts[:3]
         if facts.place:
-            places[position] = facts.place
+            located[position], footprints[position] = facts.place, facts.footprint
+    shapes, digests, blank, footprints = shapes[first], digests[first], blank[first], footprints[first]
+    places = {int(i): located[first[i]] for i in np.flatnonzero(~np.isnan(footprints[:, 0]))}
 
     found = shapes[:, 2]
     counts = Counter(found[found > 0].tolist())
@@ -73,18 +75,18 @@ def survey_pictures(listing: Listing, options: DataOptions, channels: int | None
             check_channels(count, wanted)
         except InputError as error:
             listing.problems.add_rows(str(error).rstrip("."), names.index[found == count], names.get)
-    return Pictures(lambda i: adapt_channels(read(i)[0], wanted), wanted, shapes[:, :2], digests, blank, places)
+
+    def read_adapted(position: int) -> Array:
+        return adapt_channels(read(position)[0], wanted)
+
+    return Pictures(read_adapted, wanted, shapes[:, :2], digests, blank, places, footprints)
 
 
 def with_picture_columns(table: pd.DataFrame, pictures: Pictures) -> pd.DataFrame:
     """The table with each image's name and size, and what its georeference says where the user said nothing."""
     table = table.assign(name=table["image"], height=pictures.sizes[:, 0], width=pictures.sizes[:, 1])
     if pictures.places:
-        measured = np.full((len(table), 3), np.nan)
-        for position, place in pictures.places.items():
-            y, x = (pictures.sizes[position] - 1) / 2
-            measured[position] = *place.locate(x, y), place.pixel_size(x, y)
-        for role, values in zip(("latitude", "longitude", "pixel_size"), measured.T, strict=True):
+        for role, values in zip(Footprint._fields[:3], pictures.footprints.T, strict=False):
             table[role] = np.where(table[role].isna(), values, table[role]) if role in table else values
     first = ["name", "domain", "split", "group", "pixel_size", "height", "width"]
     return table[first + [column for column in table if column not in first]]

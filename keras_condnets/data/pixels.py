@@ -50,7 +50,7 @@ def rescale(samples: Array, value_range: ValueRange | None = None) -> Array:
     scaled = samples.astype(np.result_type(samples.dtype, np.float32))
     scaled -= black
     scaled *= 255 / (white - black)
-    return np.nan_to_num(scaled, copy=False).clip(0, 255, out=scaled).astype(np.float32, copy=False)
+    return np.asarray(np.nan_to_num(scaled, copy=False).clip(0, 255, out=scaled), np.float32)
 
 
 def check_channels(found: int, wanted: int | None) -> None:

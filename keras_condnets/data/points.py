@@ -45,7 +45,7 @@ def _from_geojson(path: Path, place: Georeference | None) -> Array:
     """Each point, and the middle of each other shape's bounds."""
     bounds = read_shapes(path, place).bounds
     middles: Array = (bounds[:, :2] + bounds[:, 2:]) / 2
-    return np.column_stack(~place.transform * tuple(middles.T)) - 0.5 if place else middles
+    return place.to_pixels(middles) if place else middles
 
 
 def _centres(objects: Array) -> Array:
@@ -95,8 +95,11 @@ def read_points(
         if height and not inside.all() and not (place and shared[position]):
             x, y = points[~inside][0]
             raise InputError(f"{path}: {(~inside).sum()} point(s) miss the {width} x {height} image: ({x:g}, {y:g}).")
-        return np.minimum(points[inside].clip(0), [width - 1, height - 1]).astype(np.float32)
+        return np.asarray(points[inside].clip(0, [width - 1, height - 1]), np.float32)
 
-    found = dict(listing.read_each(role, read, range(len(listing.table))))
-    digests = np.array([digest(found[i]) if i in found else 0 for i in range(len(listing.table))], np.uint64)
-    return Targets(lambda position: found[position].copy(), tuple(class_names or ("object",)), digests)
+    first = listing.first_alike("image", role)
+    found = dict(listing.read_each(role, read, np.unique(first)))
+    digests = np.zeros(len(first), np.uint64)
+    for position, points in found.items():
+        digests[position] = digest(points)
+    return Targets(lambda position: found[first[position]].copy(), tuple(class_names or ("object",)), digests[first])

@@ -106,6 +106,8 @@ class RasterPixels:
         self.alpha = alpha_band(raster)
         self.bands = list(bands or (band for band in raster.indexes if band != self.alpha))
         band_indices(tuple(self.bands), raster.count)
+        if self.alpha in self.bands:  # The user knows better.
+            self.alpha = None
         self._palette = palette(raster)
         if self._palette is not None and (self._palette == self._palette[:, :1]).all():
             self._palette = self._palette[:, :1]
@@ -127,7 +129,10 @@ class RasterPixels:
 
     def valid(self, window: Window | None = None) -> Array:
         """An HW array, false where the pixel is transparent, masked, or nodata in every band."""
-        valid: Array = self._measured(self._samples(window)).any(axis=-1)
+        (top, bottom), (left, right) = window or ((0, self.raster.height), (0, self.raster.width))
+        valid = np.ones((min(bottom, self.raster.height) - top, min(right, self.raster.width) - left), bool)
+        if self.raster.nodata is not None or "float" in self.raster.dtypes[0]:
+            valid &= self._measured(self._samples(window)).any(axis=-1)
         flags = {flag.name for flag in self.raster.mask_flag_enums[0]}
         if self.alpha:
             valid &= self.raster.read(self.alpha, window=window) > 0
@@ -136,7 +141,8 @@ class RasterPixels:
         return valid
 
     def _samples(self, window: Window | None) -> Array:
-        return np.moveaxis(self.raster.read(self.bands, window=window), 0, -1)
+        samples: Array = self.raster.read(self.bands, window=window)
+        return np.moveaxis(samples, 0, -1)
 
     def _measured(self, samples: Array) -> Array:
         measured: Array = np.isfinite(samples)

@@ -9,7 +9,7 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from keras_condnets.data.archives import list_archives, list_arrays
-from keras_condnets.data.columns import TARGET_ROLES, column_key
+from keras_condnets.data.columns import ROLES, TARGET_ROLES, column_key
 from keras_condnets.data.dataset import Dataset, Pictures, Targets
 from keras_condnets.data.folders import list_folder
 from keras_condnets.data.images import IMAGE_SUFFIXES, find_images
@@ -151,5 +151,5 @@ def _task(listing: Listing, options: DataOptions) -> TaskName:
         choices = " or ".join(f"--column {TARGET_ROLES[task]}={TARGET_ROLES[task]}" for task in named)
         raise InputError(f"{source} has targets for {' and '.join(named)}. Choose with `task`, or {choices}.")
     roles = [TARGET_ROLES[options.task]] if options.task else list(TARGET_ROLES.values())
-    found = ", ".join(column for column in table if table[column].dtype.kind != "f" and (table[column] != "").any())
+    found = ", ".join(column for column in table if column not in ROLES) or "no other column"
     raise InputError(f"{source}: Expected {' or '.join(roles)}, got {found}. Name yours with --column {roles[0]}=NAME.")

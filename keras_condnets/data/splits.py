@@ -62,7 +62,8 @@ def split(dataset: Dataset, *, hold_out: Iterable[str] = (), validation: float =
     pool = np.flatnonzero(kept & (sides == _TRAIN))
     if not len(pool):
         why = "; ".join(rule + notes) or "Every row is marked validation"
-        raise InputError(f"Nothing of {dataset.name} is left to train on. {why}. --column split= ignores the marks.")
+        fix = "" if is_held.all() else " --column split= sets the marks aside."
+        raise InputError(f"Nothing of {dataset.name} is left to train on. {why}.{fix}")
     if (kept & (sides == _VALIDATION)).any():
         rule.append("validation is the rows marked so")
     elif validation:
@@ -96,7 +97,7 @@ def _leaks(dataset: Dataset, sides: Array) -> Iterator[tuple[str, Array, bool]]:
     yield "duplicate an image of another split", outranked(dataset.copies(), sides), True
     for codes in group_codes(dataset.table).values():
         yield "share a group with another split", outranked(codes, sides), True
-    tiles = Tiles(dataset.table)
+    tiles = Tiles(dataset.footprints())
     touching = tiles.beside(sides == _TEST) | tiles.beside(sides >= _VALIDATION)
     # Official splits of map tiles, such as Inria's, do touch.
     yield "touch a map tile of another split", touching, dataset.options.drop_leaks
@@ -104,7 +105,7 @@ def _leaks(dataset: Dataset, sides: Array) -> Iterator[tuple[str, Array, bool]]:
 
 def _draw_validation(pool: Dataset, share: float, random: np.random.Generator) -> tuple[Array, Array, str]:
     """Which rows become validation, which are left out for touching those, and the words for how it was done."""
-    table, tiles = pool.table, Tiles(pool.table)
+    table, tiles = pool.table, Tiles(pool.footprints())
     ties = {_KEPT_WHOLE[role]: same_code(codes) for role, codes in group_codes(table).items()}
     ties["duplicate images"] = same_code(pool.copies())
     solid = connect(len(pool), [*ties.values(), same_code(tiles.spots)])

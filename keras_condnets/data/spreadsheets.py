@@ -9,7 +9,7 @@ from typing import TextIO
 
 import pandas as pd
 
-from keras_condnets.data.columns import column_key
+from keras_condnets.data.columns import NEVER_NUMERIC, column_key
 from keras_condnets.data.problems import Problems
 from keras_condnets.errors import InputError
 
@@ -18,7 +18,8 @@ MAX_BYTES = 2 * 2**30
 _DELIMITERS = ",;\t|"
 _LINES_ABOVE_HEADER = 50
 _CHUNK = 20_000
-_DECIMAL_COMMA = "[-+\N{MINUS SIGN}]?[0-9]*,[0-9]+(?:[eE][-+]?[0-9]+)?"
+_SIGN = "[-+\N{MINUS SIGN}]?"
+_SPACES = " \N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}"
 
 
 def spreadsheet_text(value: object) -> str:
@@ -101,15 +102,20 @@ def read_table(path: Path, score: Callable[[list[str]], int], problems: Problems
     for name in table:
         repeats = repeats[repeats[name].str.lower().str.replace("[ _-]+", "_", regex=True) == name]
     table = table.drop(repeats.index)
-    return table.assign(**{name: _with_decimal_points(table[name], delimiter) for name in table})
+    numeric = (name for name in table if name not in NEVER_NUMERIC)
+    return table.assign(**{name: _with_decimal_points(table[name], delimiter) for name in numeric})
 
 
 def _with_decimal_points(column: pd.Series, delimiter: str) -> pd.Series:
-    """A column of numbers with decimal commas, rewritten with points. Any other column is left as it is."""
-    with_comma = column[column.str.contains(",", regex=False)]
-    if with_comma.empty or not with_comma.str.fullmatch(_DECIMAL_COMMA).all():
-        return column
+    """A column of numbers written as 0,5 or 1.234,5 or 1,234.5, in plain form. Any other column is left as it is."""
+    odd = column[column.str.contains(f"[0-9][,{_SPACES}][0-9]|^,[0-9]")]
     # Only a semicolon vouches that 1,234 is not a thousand and more.
-    if delimiter != ";" and with_comma.str.fullmatch(r"-?[1-9]\d{0,2},\d{3}").all():
+    if odd.empty or (delimiter != ";" and odd.str.fullmatch(r"-?[1-9]\d{0,2},\d{3}").all()):
         return column
-    return column.str.replace(",", ".", regex=False)
+    for point, grouping in ((",", f"[.{_SPACES}]"), (".", f"[,{_SPACES}]")):
+        digits = rf"(?:\d*|\d{{1,3}}(?:{grouping}\d{{3}})+)"
+        if odd.str.fullmatch(rf"{_SIGN}{digits}(?:[{point}]\d+)?(?:[eE][-+]?\d+)?").all():
+            return column.mask(
+                column.index.isin(odd.index), odd.str.replace(grouping, "", regex=True).str.replace(",", ".")
+            )
+    return column

@@ -24,6 +24,7 @@ def draw_units(units: Array, labels: Array | None, domains: Array, share: float,
     # Plain lists: the loop is sequential, and NumPy's scalars would make it ten times slower.
     bounds, stratum_of, count_of = members.indptr.tolist(), members.indices.tolist(), members.data.tolist()
     totals = np.bincount(strata).tolist()
+    after_classes, after_domains = starts[1:3].tolist()
     taken = [0] * len(totals)
     drawn = np.zeros(units.max() + 1, bool)
 
@@ -33,21 +34,23 @@ def draw_units(units: Array, labels: Array | None, domains: Array, share: float,
 
     def take(unit: int, protected: int) -> None:
         """Draw the unit, unless that empties one of the first `protected` strata."""
-        if all(s >= protected or taken[s] + count < totals[s] for s, count in holding(unit)):
+        if not drawn[unit] and all(s >= protected or taken[s] + count < totals[s] for s, count in holding(unit)):
             drawn[unit] = True
             for s, count in holding(unit):
                 taken[s] += count
 
-    order = random.permutation(np.unique(units))
-    for unit in order.tolist():
+    order = random.permutation(np.unique(units)).tolist()
+    for unit in order:
         if sum(count * (2 * share - (2 * taken[s] + count) / totals[s]) for s, count in holding(unit)) > 0:
-            take(unit, protected=starts[2])
+            take(unit, protected=after_domains)
 
-    # Units too coarse for any quota, such as one for each domain, can leave far too little. Add the smallest ones.
-    sizes, quota = np.bincount(units), share * len(units)
-    for unit in order[np.argsort(sizes[order], kind="stable")].tolist():
-        if taken[-1] >= quota / 2 or (taken[-1] and taken[-1] + sizes[unit] > 2 * quota):
-            break
-        if not drawn[unit]:
-            take(unit, protected=starts[1])
+    # Where domains cannot be divided, that leaves far too little. Then whole domains have to serve.
+    sizes, quota = np.bincount(units).tolist(), share * len(units)
+    if taken[-1] < quota / 2:
+        for unit in order:
+            if taken[-1] + sizes[unit] / 2 < quota:
+                take(unit, protected=after_classes)
+        for unit in sorted(order, key=sizes.__getitem__):
+            if not taken[-1]:
+                take(unit, protected=after_classes)
     return np.asarray(drawn[units])
