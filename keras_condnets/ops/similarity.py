@@ -4,12 +4,12 @@ from collections.abc import Callable
 
 from keras import ops
 
-from keras_condnets.ops.similarity_pairs import all_pairs
-from keras_condnets.ops.similarity_tiles import tile_pairs
+from keras_condnets.ops.similarity_pairs import pair_products
+from keras_condnets.ops.similarity_shifts import shift_products
+from keras_condnets.ops.similarity_tiles import tile_products
+from keras_condnets.ops.similarity_types import Products, Pullback
 from keras_condnets.ops.types import Tensor
 from keras_condnets.ops.windows import window_mean
-
-Pullback = Callable[[Tensor], Tensor]
 
 
 def neighborhood_similarity(
@@ -40,11 +40,11 @@ def neighborhood_similarity(
     return cosines(x - window_mean(x, centering_window))
 
 
-def _fastest_products(x: Tensor, size: int) -> Callable[[Tensor, int, bool], tuple[Tensor, Pullback]]:
-    _, height, width, _ = x.shape
-    if isinstance(height, int) and isinstance(width, int) and height * width <= 4 * size**2:
-        return all_pairs
-    return tile_pairs
+def _fastest_products(x: Tensor, size: int) -> Callable[[Tensor, int, bool], Products]:
+    _, height, width, channels = x.shape
+    if isinstance(height, int) and isinstance(width, int) and height * width <= min(max(4 * size**2, 64), 1024):
+        return pair_products
+    return shift_products if size**2 * channels <= 150 else tile_products
 
 
 def _level(x: Tensor) -> Tensor:
