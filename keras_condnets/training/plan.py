@@ -14,7 +14,7 @@ from keras_condnets.errors import InputError, unknown
 from keras_condnets.layers import Description
 from keras_condnets.models import ARCHITECTURES, describe
 from keras_condnets.tasks import TASKS, Task
-from keras_condnets.training.recipe import Augment, Recipe, Source, expand
+from keras_condnets.training.recipe import Augment, Recipe, Source, TestData, expand
 from keras_condnets.training.sampler import crops_per_example
 
 FEWEST_EPOCHS, MOST_EPOCHS, ENOUGH_STEPS = 10, 200, 1500
@@ -89,8 +89,7 @@ def make_plan(recipe: Recipe, dataset: Dataset | None = None) -> Plan:
     splits = data.split(dataset, hold_out=wanted.hold_out, validation=wanted.validation, seed=wanted.split_seed)
     recipe, description = _settle_model(recipe, splits.train)
     recipe = _settle_training(recipe, TASKS[dataset.task](description), splits.train)
-    like = {"class_names": dataset.class_names, "channels": dataset.channels}
-    tests = tuple(_test_part(_load(test, **like), test.name) for test in recipe.test)
+    tests = tuple(read_test(test, dataset.class_names, dataset.channels) for test in recipe.test)
     unlabelled = (
         data.load_unlabelled(expand(wanted.unlabelled), channels=dataset.channels) if wanted.unlabelled else None
     )
@@ -112,10 +111,12 @@ def _load(source: Source, **like: Any) -> Dataset:
     return data.load(expand(source.source), source, **like)
 
 
-def _test_part(dataset: Dataset, name: str | None) -> Dataset:
+def read_test(test: TestData, class_names: tuple[str, ...], channels: int) -> Dataset:
+    """The rows of a `[[test]]` table that are marked as test or, if none is, all of them."""
+    dataset = _load(test, class_names=class_names, channels=channels)
     marked = np.flatnonzero(dataset.table["split"] == "test")
     part = dataset.select(marked) if len(marked) else dataset
-    return part if name is None else part.as_one_domain(name)
+    return part if test.name is None else part.as_one_domain(test.name)
 
 
 def _settle_model(recipe: Recipe, train: Dataset) -> tuple[Recipe, Description]:

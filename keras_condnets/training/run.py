@@ -12,7 +12,7 @@ from typing import Any
 import filelock
 import keras
 
-from keras_condnets import zoo
+from keras_condnets import models, zoo
 from keras_condnets.data import Dataset
 from keras_condnets.errors import InputError
 from keras_condnets.files import PathLike, refuse_to_overwrite, write_text
@@ -74,8 +74,7 @@ def train(
     plan = make_plan(as_recipe(recipe).updated(changes or {}), dataset)
     if not overwrite and _is_finished(out, plan):
         return Run(out, zoo.card(out))
-    if not (out / CARD).exists() and out.exists() and (out.is_file() or any(out.iterdir())):
-        raise InputError(f"{out} holds something that is not a run. Choose a new or empty folder.")
+    _refuse_if_not_a_run(out, CARD)
     refuse_to_overwrite(out, overwrite=overwrite)
     model, partial = build_model(plan), out.with_name(f"{out.name}.partial")
 
@@ -91,6 +90,7 @@ def train(
             resume=Checkpoint.read(partial / CHECKPOINT),
             save=lambda checkpoint: checkpoint.write(folder / CHECKPOINT),
         )
+        models.unfreeze(model)
         card = write_record(folder, out.name, model, plan, outcome)
         draw_curves(outcome.history, plan.metric, folder / "curves.png")
         if cluster.is_chief:
@@ -116,6 +116,12 @@ def _is_finished(out: Path, plan: Plan) -> bool:
     )
 
 
+def _refuse_if_not_a_run(folder: Path, sign: str) -> None:
+    """Not even `overwrite` deletes what training did not write."""
+    if folder.exists() and not (folder / sign).exists() and (folder.is_file() or any(folder.iterdir())):
+        raise InputError(f"{folder} holds something that is not a run. Choose a new or empty folder.")
+
+
 @contextmanager
 def _workshop(folder: Path, plan: Plan, overwrite: bool) -> Iterator[Path]:
     """The folder of an unfinished run: this process's alone, and holding no other run's checkpoint."""
@@ -127,9 +133,8 @@ def _workshop(folder: Path, plan: Plan, overwrite: bool) -> Iterator[Path]:
     except filelock.Timeout:
         raise InputError(f"Another process is training in {folder}.") from None
     try:
-        if not (folder / IDENTITY).exists():
-            refuse_to_overwrite(folder)
-        elif (folder / IDENTITY).read_text(encoding="utf-8") != identity:
+        _refuse_if_not_a_run(folder, IDENTITY)
+        if (folder / IDENTITY).exists() and (folder / IDENTITY).read_text(encoding="utf-8") != identity:
             if (folder / CHECKPOINT).exists() and not overwrite:
                 raise InputError(
                     f"{folder} holds an unfinished run with another recipe or other data. "

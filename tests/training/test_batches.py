@@ -1,0 +1,93 @@
+from collections import Counter
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import keras_condnets as kc
+from keras_condnets.layers import Description
+from keras_condnets.tasks import IGNORE, TASKS
+from keras_condnets.training import Recipe, appearance, geometry
+from keras_condnets.training.batches import batches
+from keras_condnets.training.draws import Draws
+from keras_condnets.training.plan import make_plan
+from keras_condnets.training.recipe import Augment
+from keras_condnets.training.sampler import Sampler
+
+
+def sampler_of(dataset, input_size, **arguments):
+    task = TASKS[dataset.task](Description(dataset.task, dataset.class_names, input_size=input_size))
+    return Sampler(dataset, task, side=input_size, seed=0, **arguments)
+
+
+def draws(count):
+    return Draws(0, tf.constant(0, "int64"), count)
+
+
+def test_an_epoch_holds_every_example_once_in_a_new_order(stripes):
+    sampler = sampler_of(kc.data.load(stripes), 28, batch_size=8, steps_per_epoch=9)
+    first, second = np.reshape([sampler.batch(step)[2] for step in range(18)], (2, -1))
+    assert sorted(first) == sorted(second) == list(range(72))
+    assert list(first) != list(second)
+
+
+def test_balanced_domains_are_drawn_equally(stripes):
+    dataset = kc.data.load(stripes).with_domain("site").select([0, 1, 4, 7, 10, 13, 16, 19])
+    rows = sampler_of(dataset, 28, batch_size=28, steps_per_epoch=1, balance_domains=1).batch(0)[2]
+    assert Counter(dataset.table["domain"][rows]) == {"a": 14, "b": 14}
+
+
+def test_data_too_large_for_memory_is_still_decoded_once_an_epoch(discs):
+    dataset, reads = kc.data.load(discs / "masks.csv"), Counter()
+    read = dataset._pictures.read
+    counted = replace(dataset, _pictures=replace(dataset._pictures, read=lambda i: (reads.update([i]), read(i))[1]))
+    sampler = sampler_of(counted, 16, batch_size=4, steps_per_epoch=20, memory=3 * 40 * 52 * 8)
+    for step in range(20):
+        sampler.batch(step)
+    assert reads == dict.fromkeys(range(10), 1)
+    for step in range(20, 40):
+        sampler.batch(step)
+    assert reads.total() >= 15
+
+
+@pytest.mark.parametrize("input_size", [32, 64])
+def test_masks_move_with_their_images(discs, input_size):
+    augment = {"flip": "all", "rotate": 180, "zoom": 0.3, "shear": 0.2, "shift": 0.1}
+    settings = {"data": {"source": discs / "masks.csv"}, "model": {"input_size": input_size}, "augment": augment}
+    plan = make_plan(Recipe.parse(settings))
+    batch = next(batches(plan, TASKS["segmentation"](plan.description)).as_numpy_iterator())
+    counted = batch["targets"] != IGNORE
+    assert batch["images"].shape == (8, input_size, input_size, 1)
+    assert batch["targets"][counted].mean() > 0.05
+    assert ((batch["images"] > 120) == batch["targets"])[counted].mean() > 0.99
+
+
+def test_flips_give_all_eight_symmetries_without_blurring():
+    image = np.random.default_rng(0).random((6, 6, 1), "float32")
+    symmetries = np.stack([np.rot90(side, turns) for side in (image, image[::-1]) for turns in range(4)])
+    flipped, _ = geometry.warp(tf.constant([image] * 64), None, 6, Augment(flip="all"), draws(64))
+    distances = np.abs(flipped.numpy()[:, None] - symmetries).max(axis=(2, 3, 4))
+    assert distances.min(axis=1).max() < 1e-4
+    assert set(distances.argmin(axis=1)) == set(range(8))
+
+
+@pytest.mark.parametrize("channels", [1, 3, 5])
+@pytest.mark.parametrize("key", ["color", "invert", "random_convolution", "blur", "noise"])
+def test_restyling_changes_each_image_by_itself_and_stays_in_range(key, channels):
+    images = np.random.default_rng(0).uniform(0, 255, (8, 12, 12, channels)).astype("float32")
+    others_black = images * (np.arange(8) < 4)[:, None, None, None].astype("float32")
+    changed, alone = (
+        appearance.restyle(tf.constant(x), Augment(**{key: 0.9}), draws(8)) for x in (images, others_black)
+    )
+    assert 0 <= np.min(changed) <= np.max(changed) <= 255
+    assert np.abs(changed - images).mean() > 1
+    np.testing.assert_allclose(changed[:4], alone[:4], atol=1e-2)
+
+
+def test_blank_examples_hold_nothing(discs):
+    plan = make_plan(Recipe.parse({"data": {"source": discs / "masks.csv"}, "augment": {"blank": 0.5}}))
+    batch = next(batches(plan, TASKS["segmentation"](plan.description)).as_numpy_iterator())
+    flat = batch["images"].std(axis=(1, 2, 3)) < 5
+    assert 0 < flat.sum() < len(flat)
+    np.testing.assert_array_equal((batch["targets"] == 1).any(axis=(1, 2, 3)), ~flat)

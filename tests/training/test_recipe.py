@@ -1,0 +1,40 @@
+import pytest
+
+import keras_condnets as kc
+from keras_condnets.training import Recipe
+from keras_condnets.training.plan import make_plan
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"training.epoch": 3}, "training.epoch: .*Did you mean 'epochs'"),
+        ({"model.neighbourhood": 3}, "Did you mean 'neighborhood'"),
+        ({"augment.Colour": 0.2}, "Did you mean 'color'"),
+        ({"about.sumary": "x"}, "Did you mean 'summary'"),
+        ({"test": [{"source": "x", "corp": 3}]}, "Did you mean 'crop'"),
+        ({"trianing.epochs": 3}, "Did you mean 'training'"),
+        ({"model.epochs": 3}, r"belongs under \[training\]"),
+        ({"training.epochs": 0, "training.alpha": -1}, r"(?s)epochs.*Received: 0.*alpha.*Received: -1"),
+        ({"format": 2}, "format"),
+        ({"training.loss": "dice"}, "Unknown classification loss 'dice'"),
+        ({"model.from": "digitnet"}, "Did you mean 'digit_net'"),
+        ({"model.conditional": True}, "--metadata"),
+        ({"data.source": "$NOT_SET_ANYWHERE/x"}, "NOT_SET_ANYWHERE.*not set"),
+    ],
+)
+def test_mistakes_are_named(recipe, changes, message):
+    with pytest.raises(kc.InputError, match=message):
+        make_plan(recipe.updated(changes))
+
+
+def test_paths_are_relative_to_the_file_which_may_come_from_notepad(tmp_path):
+    (tmp_path / "recipe.toml").write_bytes(b'\xef\xbb\xbf[data]\r\nsource = "patches.csv"\r\nhold_out = 4\r\n')
+    data = Recipe.read(tmp_path / "recipe.toml").data
+    assert (data.source, data.hold_out) == (str(tmp_path.resolve() / "patches.csv"), ("4",))
+
+
+def test_a_settled_recipe_reads_back_and_settles_to_itself(recipe, tmp_path):
+    settled = make_plan(recipe).recipe
+    (tmp_path / "recipe.toml").write_text(settled.to_toml())
+    assert make_plan(Recipe.read(tmp_path / "recipe.toml")).recipe == settled != recipe

@@ -1,0 +1,37 @@
+import numpy as np
+import pytest
+
+import keras_condnets as kc
+from keras_condnets.evaluation.tallies import scores_by_domain, tally_dataset
+from keras_condnets.files import sha256
+from keras_condnets.training.plan import read_test
+
+every_entry = pytest.mark.parametrize("name", kc.zoo.list_models())
+
+
+@every_entry
+def test_the_card_describes_the_files_beside_it(name):
+    card, folder, model = kc.zoo.card(name), kc.zoo.locate(name), kc.zoo.load(name)
+    assert card["sha256"] == {file: sha256(folder / file) for file in ("model.keras", "recipe.toml")}
+    assert (card["name"], card["parameters"]) == (name, model.count_params())
+    assert card["about"].keys() >= {"summary", "credit", "terms", "intended_use", "limits"}
+    assert kc.training.Recipe.read(folder / "recipe.toml").about == card["about"]
+    assert np.isfinite(model(np.zeros((1, 37, 41, card["channels"])))).all()
+
+
+def test_the_zoo_is_small_enough_to_ship():
+    assert 0 < sum((kc.zoo.locate(name) / "model.keras").stat().st_size for name in kc.zoo.list_models()) < 40e6
+
+
+@every_entry
+def test_the_scores_on_the_card_are_what_the_model_gets(name, data_root):
+    card, recipe = kc.zoo.card(name), kc.training.Recipe.read(kc.zoo.locate(name) / "recipe.toml")
+    predictor = kc.inference.Predictor(kc.zoo.load(name))
+    at_hand = [test for test in recipe.test if (data_root / test.source.partition("/")[2]).exists()]
+    if not at_hand:
+        pytest.skip("none of its test sets is in KERAS_CONDNETS_DATA")
+    for test in at_hand:
+        dataset = read_test(test, predictor.task.description.class_names, predictor.channels)
+        found = scores_by_domain(predictor.task, tally_dataset(predictor, dataset), dataset.table["domain"])
+        for domain, scores in found.items():
+            assert scores == pytest.approx(card["scores"][domain], abs=2e-3)
