@@ -45,6 +45,8 @@ def _read(path: Path) -> dict[str, Array]:
 
 def _as_text(values: Array) -> Array:
     whole = values.dtype.kind == "f" and np.isfinite(values).all() and not (values % 1).any()
+    if values.dtype.kind == "S":
+        values = np.strings.decode(values, "utf-8")
     text = (values.astype(np.int64) if whole else values).astype(str)
     return np.where(np.isnan(values), "", text) if values.dtype.kind == "f" else text
 

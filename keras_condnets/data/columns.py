@@ -37,6 +37,7 @@ SPLITS = {
 MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "none", "-")
 UNKNOWN_DOMAIN = "unknown"
 NEVER_NUMERIC = {*ROLES["domain"], *ROLES["group"], *ROLES["label"], "id"}
+_ALWAYS_NUMERIC = {*ROLES["latitude"], *ROLES["longitude"]}
 _MOST_NUMBERED_CATEGORIES = 20
 
 
@@ -124,7 +125,7 @@ def as_metadata(name: str, column: pd.Series) -> Array:
             raise InputError(f"In column {name!r}, the comma of {unclear.iloc[0]!r} is unclear. Write 1234 or 1.234.")
         known = values[~np.isnan(values)]
         many = len(np.unique(known)) > _MOST_NUMBERED_CATEGORIES and not column.str.match(r"0\d").any()
-        if (many or (known % 1).any()) and wrong.sum() <= len(known) / 4:
+        if (many or (known % 1).any() or name in _ALWAYS_NUMERIC) and wrong.sum() <= len(known) / 4:
             if wrong.any():
                 odd = ", ".join(map(repr, column[wrong].unique()[:5]))
                 raise InputError(f"Column {name!r} holds numbers, but also {odd}. Correct those cells or empty them.")

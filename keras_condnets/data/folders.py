@@ -8,7 +8,7 @@ from pathlib import Path, PurePosixPath
 import pandas as pd
 
 from keras_condnets.data.columns import SPLITS, column_key, text_key
-from keras_condnets.data.images import IMAGE_SUFFIXES, find_files
+from keras_condnets.data.images import IMAGE_SUFFIXES, find_files, relative_names
 from keras_condnets.data.listing import Listing
 from keras_condnets.data.options import DataOptions
 from keras_condnets.data.problems import Problems
@@ -31,7 +31,7 @@ _LAYOUTS = "Expected class/file, domain/class/file, or images/ beside masks/"
 def list_folder(root: Path, options: DataOptions) -> Listing:
     """List a folder. A level of train, val and test folders gives the splits, wherever it is."""
     found = find_files(root, IMAGE_SUFFIXES | _SHAPE_SUFFIXES)
-    files = [PurePosixPath(path.relative_to(root).as_posix()) for path in found]
+    files = [PurePosixPath(name) for name in relative_names(found, root)]
     images = [file for file in files if file.suffix.lower() in IMAGE_SUFFIXES]
     if not images:
         raise InputError(f"{root} holds no images, manifest or .npz file.")

@@ -7,10 +7,11 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from keras_condnets.data.pixels import Array
-from keras_condnets.data.rasters import Raster
+from keras_condnets.data.rasters import Raster, gdal_errors
 from keras_condnets.errors import InputError
 
 WGS84 = "EPSG:4326"
+_OUTSIDE = "Its coordinates lie outside the area of its CRS"
 _EQUATORIAL_RADIUS = 6_378_137.0
 _ECCENTRICITY_SQUARED = 0.00669437999014
 
@@ -89,16 +90,12 @@ class Georeference:
         return Footprint(*map(float, (latitude[0], longitude[0], size, *([width, height] @ np.abs(steps)))))
 
     def _degrees(self, pixels: ArrayLike) -> tuple[Array, Array]:
-        from rasterio._err import CPLE_BaseError
         from rasterio.warp import transform
 
-        wrong = InputError("Its coordinates lie outside the area of its CRS. Correct the geo-referencing.")
-        try:
+        with gdal_errors(_OUTSIDE):
             longitude, latitude = np.array(transform(self.crs, WGS84, *self.to_map(pixels).T))
-        except CPLE_BaseError as error:
-            raise wrong from error
         if not (np.abs(latitude) <= 90).all():
-            raise wrong
+            raise InputError(f"{_OUTSIDE}: latitude {latitude[0]:g}.")
         return latitude, longitude
 
 

@@ -11,6 +11,7 @@ import numpy as np
 from keras_condnets.data.geography import WGS84, Georeference
 from keras_condnets.data.images import naming
 from keras_condnets.data.pixels import Array
+from keras_condnets.data.rasters import gdal_errors
 from keras_condnets.errors import InputError
 
 GEOJSON_SUFFIXES = (".geojson", ".json")
@@ -33,17 +34,28 @@ def _class_name(properties: dict[str, Any]) -> str:
 
 
 def _single_parts(geometry: dict[str, Any]) -> list[dict[str, Any]]:
-    if geometry["type"] == "GeometryCollection":
+    kind = geometry["type"]
+    if kind == "GeometryCollection":
         return [part for member in geometry["geometries"] for part in _single_parts(member)]
-    if geometry["type"] == "MultiPoint":
-        return [{"type": "Point", "coordinates": point} for point in geometry["coordinates"]]
-    return [geometry] if geometry["coordinates"] else []
+    members = geometry["coordinates"] if kind.startswith("Multi") else [geometry["coordinates"]]
+    return [{"type": kind.removeprefix("Multi"), "coordinates": member} for member in members if member]
+
+
+def _bounds(geometry: dict[str, Any]) -> Array:
+    """Least x and y, then greatest. It also vets the coordinates: text among them would crash rasterio."""
+    coordinates = geometry["coordinates"]
+    lines = {"Point": [[coordinates]], "LineString": [coordinates], "Polygon": coordinates}[geometry["type"]]
+    vertices = np.array([vertex[:2] for line in lines for vertex in line])
+    if vertices.dtype.kind not in "if" or vertices.shape[1:] != (2,) or not np.isfinite(vertices).all():
+        raise InputError(f"Expected coordinates as pairs of numbers, got {str(coordinates)[:60]}.")
+    if geometry["type"] == "Polygon" and min(map(len, lines)) < 4:
+        raise InputError(f"Expected a polygon of three or more corners that is closed, got {str(coordinates)[:60]}.")
+    return np.concatenate([vertices.min(axis=0), vertices.max(axis=0)])
 
 
 @lru_cache(maxsize=8)  # One file often serves every tile of a city.
 def _read(path: Path, crs: Any, modified: int) -> Shapes:
     from rasterio.crs import CRS
-    from rasterio.features import bounds
     from rasterio.warp import transform_geom
 
     content = json.loads(path.read_text(encoding="utf-8-sig"))
@@ -55,17 +67,17 @@ def _read(path: Path, crs: Any, modified: int) -> Shapes:
             geometries.append(part)
             names.append(_class_name(feature.get("properties") or {}))
 
-    def extents() -> Array:
-        return np.array([bounds(geometry) for geometry in geometries], float).reshape(-1, 4)
-
+    bounds = [_bounds(geometry) for geometry in geometries]
     if crs and geometries:
         stated = (collection.get("crs") or {}).get("properties", {}).get("name", "CRS84")
         # Only the code is used: GDAL would fetch a CRS that is given as an address.
         source = WGS84 if stated.endswith("CRS84") else CRS.from_epsg(int(stated.replace("/", ":").split(":")[-1]))
-        if source == WGS84 and (np.abs(extents()) > [360, 90, 360, 90]).any():
+        if source == WGS84 and (np.abs(bounds) > [360, 90, 360, 90]).any():
             raise InputError("Its image is a map, so it needs longitudes and latitudes, or a `crs` member.")
-        geometries = transform_geom(source, crs, geometries)
-    return Shapes(geometries, names, extents())
+        with gdal_errors("Its coordinates lie far from its image"):
+            geometries = transform_geom(source, crs, geometries)
+        bounds = [_bounds(geometry) for geometry in geometries]
+    return Shapes(geometries, names, np.reshape(bounds, (-1, 4)))
 
 
 def read_shapes(path: Path, place: Georeference | None) -> Shapes:
@@ -86,7 +98,7 @@ def draw_shapes(shapes: Shapes, size: tuple[int, int], place: Georeference | Non
     corners = np.array([(x, y) for x in (0, size[1]) for y in (0, size[0])])
     corners = place.to_map(corners - 0.5) if place else corners
     near = (shapes.bounds[:, :2] <= corners.max(0)).all(1) & (shapes.bounds[:, 2:] >= corners.min(0)).all(1)
-    polygons = [i for i in np.flatnonzero(near) if shapes.geometries[i]["type"].endswith("Polygon")]
+    polygons = [i for i in np.flatnonzero(near) if shapes.geometries[i]["type"] == "Polygon"]
     names = sorted({shapes.names[i] for i in polygons})
     if not polygons:
         return np.zeros(size, np.uint8), names

@@ -2,7 +2,8 @@
 
 import os
 import re
-from collections.abc import Collection, Iterator, Sequence
+import struct
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -46,6 +47,14 @@ def find_files(folder: PathLike, suffixes: Collection[str]) -> list[Path]:
     return list(walk(Path(folder), frozenset()))
 
 
+def relative_names(files: Iterable[Path], root: Path) -> list[str]:
+    """The paths of `files` from `root`, as text for a table."""
+    names = [file.relative_to(root).as_posix() for file in files]
+    if garbled := [name for name in names if re.search("[\ud800-\udfff]", name)]:
+        raise InputError(f"{len(garbled)} file name(s) in {root} are not UTF-8, such as {garbled[0]!a}. Rename them.")
+    return names
+
+
 def find_images(folder: PathLike) -> list[Path]:
     """Every image file under `folder`, sorted, whatever the case of its extension, without the system's litter."""
     return find_files(folder, IMAGE_SUFFIXES)
@@ -66,7 +75,7 @@ def naming(path: PathLike) -> Iterator[None]:
         raise InputError(f"{path}: {_TOO_LARGE}") from error
     except UnicodeDecodeError as error:
         raise InputError(f"{path}: Not UTF-8 text. Save it as UTF-8 (in Excel, as 'CSV UTF-8').") from error
-    except (OSError, ValueError, SyntaxError, EOFError) as error:  # Pillow reports a broken PNG as a SyntaxError.
+    except (OSError, ValueError, SyntaxError, EOFError, struct.error) as error:  # Pillow uses all of these.
         reason = getattr(error, "strerror", None) or error.__cause__ or error
         raise InputError(f"{path}: Cannot be read: {str(reason).rstrip('.')}.") from error
 

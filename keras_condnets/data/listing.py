@@ -35,6 +35,7 @@ from keras_condnets.errors import InputError, unknown
 
 T = TypeVar("T")
 _BATCH = 16
+_exists = os.path.exists  # `Path.exists` is several times slower, and raises on a name that no file could have.
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,7 @@ class Listing:
         """The file that a cell names. Windows and macOS spell paths in ways that other systems do not find."""
         path = self.root / written.replace("\\", "/")
         spellings = (self.root / normalize(form, written.replace("\\", "/")) for form in ("NFC", "NFD"))
-        return path if written.isascii() else next(filter(Path.exists, chain([path], spellings)), path)
+        return path if written.isascii() else next(filter(_exists, chain([path], spellings)), path)
 
     def first_alike(self, *roles: str) -> Array:
         """For each row, the position of the first that names the same files in `roles`, so that they are read once."""
@@ -74,7 +75,7 @@ class Listing:
             return positions
         names, root = self.table[role].iloc[positions], f"{self.root}/"
         there = np.array(
-            [bool(name) and (os.access(root + name, os.F_OK) or self._respelt(name)) for name in names.tolist()], bool
+            [bool(name) and (_exists(root + name) or self._respelt(name)) for name in names.tolist()], bool
         )
         kind = f"Missing {role} files (paths start from {self.root})"
         self.problems.add_rows(kind, names.index[~there], lambda row: names[row] or "The cell is empty.")
@@ -82,7 +83,7 @@ class Listing:
 
     def _respelt(self, name: str) -> bool:
         plain = name.isascii() and "\\" not in name and not name.startswith("/")
-        return not plain and os.access(self.path(name), os.F_OK)
+        return not plain and _exists(self.path(name))
 
     def read_each(self, role: str, read: Callable[[int], T], chosen: Array) -> Iterator[tuple[int, T]]:
         """`read` each chosen position on all cores. An `InputError` becomes a problem of its row instead."""

@@ -1,5 +1,6 @@
 """Targets for detection: the centre of each object, from a table, from GeoJSON or from instance masks."""
 
+import os
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -84,7 +85,7 @@ def read_points(
             points = _from_table(path)
         elif path.suffix.lower() in GEOJSON_SUFFIXES:
             points = _from_geojson(path, place)
-        elif role not in listing.arrays and path.is_dir():
+        elif role not in listing.arrays and os.path.isdir(path):  # noqa: PTH112 (`is_dir` can raise)
             each = [_centres(_objects(files.read(position, file)) > 0) for file in find_images(path)]
             points = np.concatenate([np.empty((0, 2)), *each])
         else:

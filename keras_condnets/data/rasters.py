@@ -38,13 +38,24 @@ def raster_driver(path: PathLike) -> str | None:
 
 
 @contextmanager
+def gdal_errors(summary: str) -> Iterator[None]:
+    """Turn the errors that rasterio passes on from GDAL unwrapped into an `InputError`."""
+    from rasterio._err import CPLE_BaseError
+
+    try:
+        yield
+    except CPLE_BaseError as error:
+        raise InputError(f"{summary}: {error}") from error
+
+
+@contextmanager
 def open_raster(path: PathLike, page: int = 0) -> Iterator[Raster]:
     """Open a TIFF (or one zero-based `page` of a stack), a PNG or a PPM with rasterio."""
     import rasterio
 
     location = Path(path).absolute()
     name = f"GTIFF_DIR:{page + 1}:{location}" if page else location
-    with rasterio.open(name, driver=raster_driver(location) or "GTiff") as raster:
+    with gdal_errors("Cannot be read"), rasterio.open(name, driver=raster_driver(location) or "GTiff") as raster:
         yield raster
 
 

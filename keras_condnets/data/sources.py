@@ -12,7 +12,7 @@ from keras_condnets.data.archives import list_archives, list_arrays
 from keras_condnets.data.columns import ROLES, TARGET_ROLES, column_key
 from keras_condnets.data.dataset import Dataset, Pictures, Targets
 from keras_condnets.data.folders import list_folder
-from keras_condnets.data.images import IMAGE_SUFFIXES, find_images
+from keras_condnets.data.images import IMAGE_SUFFIXES, find_images, relative_names
 from keras_condnets.data.labels import read_labels
 from keras_condnets.data.links import report_divided_groups
 from keras_condnets.data.listing import Listing, tidy
@@ -135,7 +135,7 @@ def _list_images(path: Path, options: DataOptions) -> Listing:
     root, files = (path, find_images(path)) if path.is_dir() else (path.parent, [path])
     if not files:
         raise InputError(f"{path} holds no images.")
-    table = pd.DataFrame({"image": [file.relative_to(root).as_posix() for file in files]})
+    table = pd.DataFrame({"image": relative_names(files, root)})
     return Listing(path.resolve().stem, table, Problems(str(path)), root.absolute())
 
 

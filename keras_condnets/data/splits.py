@@ -61,7 +61,7 @@ def split(dataset: Dataset, *, hold_out: Iterable[str] = (), validation: float =
 
     pool = np.flatnonzero(kept & (sides == _TRAIN))
     if not len(pool):
-        why = "; ".join(rule + notes) or "Every row is marked validation"
+        why = "; ".join(rule + notes) or "No row is marked train"
         fix = "" if is_held.all() else " --column split= sets the marks aside."
         raise InputError(f"Nothing of {dataset.name} is left to train on. {why}.{fix}")
     if (kept & (sides == _VALIDATION)).any():

@@ -133,6 +133,7 @@ def test_metadata_is_numeric_only_for_quantities_and_agrees_across_selections(no
         "age": ["NA", *range(31, 60)],
         "patient": np.arange(count),
         "height": np.linspace(1.5, 2, count),
+        "lat": np.arange(count) % 3,
         "stain": ["", "NA"] * 15,
         "dose": ["1.5"] * 29 + ["1.5 mg"],
     }
@@ -142,6 +143,7 @@ def test_metadata_is_numeric_only_for_quantities_and_agrees_across_selections(no
     assert found["stain"].tolist() == [None, "NA"]
     assert_array_equal(found["age"], [np.nan, 31])
     assert found["height"][0] == 1.5
+    assert dataset.metadata(["lat"])["lat"].dtype == np.float64
     with pytest.raises(InputError, match=r"1\.5 mg"):
         dataset.metadata(["dose"])
 

@@ -217,6 +217,7 @@ def test_polygons_on_the_map_are_projected_onto_each_tile(save, save_raster, noi
         (collection((box(3, 2, 9, 6), {})), "No polygon falls"),
         ('{"a": 1}', "Expected GeoJSON"),
         ("{", "Cannot be read"),
+        (collection((box("a", "b", "c", "d"), {})), "pairs of numbers"),
     ]:
         save("city.geojson", text)
         with pytest.raises(InputError, match=message):
