@@ -58,6 +58,7 @@ def window_rows() -> Iterator[list[str]]:
 
 
 def main() -> None:
+    tf.get_logger().setLevel("ERROR")  # Each case is traced once on purpose.
     header = ["Features", "Cell", "Keras batch", "Keras group", "Batch", "Group", "Windowed"]
     tables = {
         "layers": (header, layer_rows(xla=False, training=True)),

@@ -1,6 +1,6 @@
 """Batch or group normalisation whose scale and shift depend on a condition."""
 
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import keras
 from keras import ops
@@ -95,10 +95,10 @@ class ConditionalNormalization(keras.layers.Layer):
     def build(self, input_shape: Any) -> None:
         features, condition = _split_shapes(input_shape)
         self._check_shapes(features, condition)
-        channels = input_shape[-1] if condition is None else input_shape[0][-1]
+        channels = cast(int, features[-1])
         if self.groups and channels % self.groups:
             raise InputError(f"`groups` must divide the {channels} channels. Received: groups={self.groups}")
-        self._groups = self.groups or max(n for n in range(1, max(1, min(32, channels // 4)) + 1) if channels % n == 0)
+        self._groups = self.groups or _default_groups(channels)
 
         def weight(name: str, initializer: str, *rows: int | None, trainable: bool = True) -> keras.Variable:
             return self.add_weight((*rows, channels), initializer, name=name, trainable=trainable, autocast=False)
@@ -146,7 +146,7 @@ class ConditionalNormalization(keras.layers.Layer):
 
     def _batch_moments(self, x: Tensor, training: bool | None) -> Moments:
         moving = (self.moving_mean, self.moving_variance)
-        if not (training and self.trainable):
+        if not (training and self.trainable):  # `fit` passes training=True to frozen layers too.
             mean, variance = (ops.reshape(ops.cast(average, x.dtype), (1, 1, 1, -1)) for average in moving)
             return Moments(residual=x, pivot=0.0, offset=mean, variance=variance)
         moments = batch_moments(x, self.synchronized)
@@ -189,8 +189,13 @@ class ConditionalNormalization(keras.layers.Layer):
                 raise InputError(f"The condition map must {expected}. Received {condition} for features {features}")
 
 
+def _default_groups(channels: int) -> int:
+    """The usual 32 where it fits. Smaller groups than four say little, and after a Dense layer erase the features."""
+    return max((n for n in range(2, 33) if channels % n == 0 and channels // n >= 4), default=1)
+
+
 def _split_shapes(input_shape: Any) -> tuple[Shape, Shape | None]:
-    if not isinstance(input_shape[0], list | tuple):
+    if isinstance(input_shape[0], int | None):
         return tuple(input_shape), None
     if len(input_shape) != 2 or input_shape[1] is None:
         raise InputError(f"Expected `features` or `[features, condition]`. Received shapes {input_shape}")

@@ -75,7 +75,7 @@ class Grid:
 
     def affine(self, x: Tensor, scale: Tensor | None, shift: Tensor) -> Tensor:
         """`x * scale + shift`, where both are (B or 1, rows or 1, columns or 1, C): one value for each cell."""
-        if self._is_pixels:
+        if self._is_pixels or (_is_one(self.rows.count) and _is_one(self.columns.count)):
             return (x if scale is None else x * scale) + shift
         bands = self._to_bands(x)
         if scale is not None:

@@ -16,7 +16,7 @@ from keras_condnets.ops.types import Tensor
 
 
 class Moments(NamedTuple):
-    """The statistics that normalise a map. All but `residual` hold one value per cell and channel."""
+    """The statistics that normalise a map. All but `residual` hold one value per cell and group of channels."""
 
     residual: Tensor
     """The features minus `pivot`, (B, H, W, C)."""
@@ -28,8 +28,8 @@ class Moments(NamedTuple):
 
 def normalize(moments: Moments, scale: Tensor, shift: Tensor, grid: Grid, epsilon: float) -> Tensor:
     """`(features - mean) / sqrt(variance + epsilon) * scale + shift`, as one multiply-add at full resolution."""
-    gain = scale * ops.rsqrt(moments.variance + epsilon)
-    return grid.affine(moments.residual, gain, shift - moments.offset * gain)
+    gain = scale * _to_channels(ops.rsqrt(moments.variance + epsilon), grid.channels)
+    return grid.affine(moments.residual, gain, shift + _to_channels(-moments.offset, grid.channels) * gain)
 
 
 def batch_moments(x: Tensor, synchronized: bool = False) -> Moments:
@@ -38,11 +38,11 @@ def batch_moments(x: Tensor, synchronized: bool = False) -> Moments:
     total = sum_over_replicas if synchronized else lambda local: local
     batch, height, width, _ = ops.shape(x)
     count = total(ops.cast(batch, x.dtype) * ops.cast(height * width, x.dtype))
-    return _moments(x, grid, lambda sums: total(ops.sum(sums, axis=0, keepdims=True)) / count, lambda means: means)
+    return _moments(x, grid, lambda sums: total(ops.sum(sums, axis=0, keepdims=True)) / count)
 
 
 def group_moments(x: Tensor, groups: int, grid: Grid, window: int | None = None) -> Moments:
-    """Each group's statistics over the `window` x `window` cells around each cell, as (B, rows, columns, C)."""
+    """Each group's statistics over the `window` x `window` cells around each cell, as (B, rows, columns, groups)."""
     members = grid.channels // groups
     cells = (-1, grid.rows.count, grid.columns.count)
     count = ops.cast(grid.areas(), x.dtype) * members
@@ -50,43 +50,50 @@ def group_moments(x: Tensor, groups: int, grid: Grid, window: int | None = None)
     def average(sums: Tensor) -> Tensor:
         return ops.reshape(ops.sum(ops.reshape(sums, (-1, members)), axis=1), (*cells, groups)) / count
 
-    def to_channels(values: Tensor) -> Tensor:
-        return ops.reshape(ops.tile(ops.reshape(values, (-1, 1)), (1, members)), (*cells, grid.channels))
-
-    residual, pivot, offset, variance = _moments(x, grid, average, to_channels)
+    moments = _moments(x, grid, average)
     if window is not None:
-        for axis, division in enumerate((grid.rows, grid.columns), start=1):
-            offset, variance = _merge_neighbors(pivot, offset, variance, axis, division, window)
-    return Moments(residual, to_channels(pivot), to_channels(offset), to_channels(variance))
+        moments = _merge_neighbors(moments, grid.rows, window, axis=1)
+        moments = _merge_neighbors(moments, grid.columns, window, axis=2)
+    return moments
 
 
-def _moments(
-    x: Tensor, grid: Grid, average: Callable[[Tensor], Tensor], to_channels: Callable[[Tensor], Tensor]
-) -> Moments:
-    """`average` turns each cell's sums into the means wanted, and `to_channels` hands those back to the channels."""
+def _moments(x: Tensor, grid: Grid, average: Callable[[Tensor], Tensor]) -> Moments:
+    """The statistics that `average` makes of each cell's sums."""
     pivot = ops.stop_gradient(average(grid.sum(x)))
-    residual = grid.affine(x, None, to_channels(-pivot))
+    residual = grid.affine(x, None, _to_channels(-pivot, grid.channels))
     offset = average(grid.sum(residual))
     variance = ops.relu(average(grid.sum(ops.square(residual))) - ops.square(offset))
     return Moments(residual, pivot, offset, variance)
 
 
-def _merge_neighbors(
-    pivot: Tensor, offset: Tensor, variance: Tensor, axis: int, division: Division, window: int
-) -> tuple[Tensor, Tensor]:
+def _merge_neighbors(moments: Moments, division: Division, window: int, axis: int) -> Moments:
     """Pool each cell's offset and variance with those of the `window` cells around it on one axis.
 
     The pooled variance is the mean of the variances plus the variance of the means. Only differences between
     neighbours enter it, so nothing outside the window has any effect, not even on rounding.
     """
-    neighbors = ops.expand_dims(ops.arange(division.count, dtype="int32"), 1) + ops.arange(window) - window // 2
-    pixels = ops.cast(division.pixels_in(neighbors), offset.dtype)
-    weights = ops.reshape(pixels / ops.sum(pixels, axis=1, keepdims=True), (-1, window) + (1,) * (3 - axis))
+    batch, rows, columns, groups = ops.shape(moments.pivot)
+    own = ops.reshape(ops.arange(division.count, dtype="int32"), (-1, 1) if axis == 1 else (1, -1))
+    steps = ops.reshape(ops.arange(window, dtype="int32") - window // 2, (window, 1, 1, 1))
+    pixels = ops.cast(division.pixels_in(own + steps), moments.pivot.dtype)
+    weights = ops.expand_dims(pixels / ops.sum(pixels, axis=0), -1)
+    # Cells are looked up by flat index, because a gather's gradient transposes on any axis but the first.
+    cells = ops.reshape(ops.arange(batch * rows * columns, dtype="int32"), (batch, rows, columns))
+    neighbors = cells + ops.where(pixels > 0, steps * (columns if axis == 1 else 1), 0)
 
     def around(values: Tensor) -> Tensor:
-        return ops.take(values, ops.clip(neighbors, 0, division.count - 1), axis=axis)
+        """(B, rows, columns, groups) to (window, B, rows, columns, groups)."""
+        return ops.take(ops.reshape(values, (-1, groups)), neighbors, axis=0)
 
-    means = around(pivot) - ops.expand_dims(pivot, axis + 1) + around(offset)
-    offset = ops.sum(weights * means, axis=axis + 1)
-    spread = ops.square(means - ops.expand_dims(offset, axis + 1))
-    return offset, ops.sum(weights * (around(variance) + spread), axis=axis + 1)
+    means = around(moments.pivot) - moments.pivot + around(moments.offset)
+    offset = ops.sum(weights * means, axis=0)
+    variance = ops.sum(weights * (around(moments.variance) + ops.square(means - offset)), axis=0)
+    return moments._replace(offset=offset, variance=variance)
+
+
+def _to_channels(values: Tensor, channels: int) -> Tensor:
+    """Repeat each group's value for its channels."""
+    *cells, groups = ops.shape(values)
+    if groups == channels:
+        return values
+    return ops.reshape(ops.tile(ops.reshape(values, (-1, 1)), (1, channels // groups)), (*cells, channels))

@@ -238,9 +238,8 @@ def test_only_an_unfrozen_layer_changes_under_fit_after_saving_and_loading(froze
     model.compile("sgd", "mse")
     model.fit([x, z], noise(4, 6, 10, 1), verbose=0)
     loaded = model.get_layer("norm")
-    assert [np.array_equal(*pair) for pair in zip(loaded.get_weights(), layer.get_weights(), strict=True)] == [
-        frozen
-    ] * 6
+    for after, before in zip(loaded.get_weights(), layer.get_weights(), strict=True):
+        assert np.array_equal(after, before) == frozen
     assert np.array_equal(run(loaded, x, z, training=True), run(layer, x, z, training=False)) == frozen
 
 
@@ -249,6 +248,33 @@ def test_saved_model_keeps_its_answer(settings, condition_shape, tmp_path):
     layer, x, z = example({**settings, "epsilon": 0.1, "center": False}, condition_shape)
     free_size_model(layer, x, z).save(tmp_path / "model.keras")
     assert_array_equal(keras.saving.load_model(tmp_path / "model.keras")(pack(x, z)), run(layer, x, z))
+
+
+@on_tensorflow
+def test_converts_to_onnx_and_litert_builtins_with_a_free_image_size(tmp_path):
+    import tensorflow as tf
+
+    pytest.importorskip("tf2onnx")
+    onnxruntime = pytest.importorskip("onnxruntime")
+    litert = pytest.importorskip("ai_edge_litert.interpreter")
+    image = keras.Input((None, None, 8), name="image")
+    z = keras.layers.MaxPooling2D(4, padding="same")(image)
+    y = image
+    for settings in ({"kind": "batch"}, {}, {"window": 3}):
+        y = ConditionalNormalization(cell=4, **settings)([y, z])
+    model = keras.Model(image, y)
+    model.set_weights([0.3 + np.abs(noise(*w.shape)) / 9 for w in model.weights])
+    x = noise(2, 13, 18, 8)
+    expected = model(x)
+
+    model.export(tmp_path / "model.onnx", format="onnx", verbose=False)
+    session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
+    assert_allclose(session.run(None, {"image": x})[0], expected, atol=1e-4)
+
+    model.export(tmp_path / "saved", verbose=False)
+    converted = tf.lite.TFLiteConverter.from_saved_model(str(tmp_path / "saved")).convert()
+    serve = litert.Interpreter(model_content=converted).get_signature_runner("serving_default")
+    assert_allclose(serve(image=x)["output_0"], expected, atol=1e-4)
 
 
 SYNCHRONIZED = """
