@@ -93,7 +93,7 @@ class _Grid:
         used, y, x, dy = np.zeros((4, self.rows * self.halo), "int32")
         used[self._runs] = 1
         y[self._runs], x[self._runs], dy[self._runs] = np.indices(self._runs.shape)
-        pixel = _range(self.across)[:, None] * size + (ops.multiply(y, self.pitch) + x + self.radius)
+        pixel = _column(self.across) * size + (ops.multiply(y, self.pitch) + x + self.radius)
         blank = self.width + 2 * self.radius  # A pixel of the margin with no neighbour in the image.
         index = ops.where(used.astype(bool), pixel * size + dy, blank * size)
         runs = (ops.reshape(band, (self.down, -1, size)) for band in bands)
@@ -101,15 +101,15 @@ class _Grid:
 
     def join(self, bands: list[Tensor]) -> Tensor:
         """Each band's pixels (..., D), tile by tile, to (B, H, W, D)."""
-        y = _range(self.batch)[:, None] * (self.height + self.radius) + _range(self.height)
+        y = _column(self.batch) * (self.height + self.radius) + _range(self.height)
         x = _range(self.width)
         down = y // self.rows * (self.across * self.tile) + y % self.rows * self.size
-        index = down[:, :, None] + (x // self.size * self.tile + x % self.size)
+        index = ops.expand_dims(down, 2) + (x // self.size * self.tile + x % self.size)
         return ops.take(_flatten(ops.concatenate(bands)), index, axis=0)
 
     def _pixels(self, count: int, columns: int, inset: int) -> Tensor:
         """(n, count): where in a band the first `count` pixels of a rectangle at each tile lie."""
-        corners = _range(self.down)[:, None] * (self.rows * self.pitch) + _range(self.across) * self.size
+        corners = _column(self.down) * (self.rows * self.pitch) + _range(self.across) * self.size
         y, x = np.divmod(np.arange(count, dtype="int32"), columns)
         return ops.reshape(corners, (-1, 1)) + (ops.multiply(y + inset, self.pitch) + x + inset)
 
@@ -126,7 +126,7 @@ def _add_mirror(g: Tensor, size: int) -> Tensor:
         channel = np.insert(channel, offsets // 2, -1)
 
     def take(dy: np.ndarray, channel: np.ndarray) -> Tensor:
-        line = _range(height)[:, None] * offsets + (1 + (radius + dy) * offsets + channel)
+        line = _column(height) * offsets + (1 + (radius + dy) * offsets + channel)
         return ops.take(lines, ops.where(channel < 0, 0, line), axis=0)
 
     dy = np.arange(size**2, dtype="int32") // size - radius
@@ -143,3 +143,7 @@ def _flatten(x: Tensor) -> Tensor:
 
 def _range(count: Tensor) -> Tensor:
     return ops.arange(count, dtype="int32")
+
+
+def _column(count: Tensor) -> Tensor:
+    return ops.expand_dims(_range(count), 1)
