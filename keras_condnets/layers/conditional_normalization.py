@@ -10,7 +10,7 @@ from keras_condnets.ops.cells import Grid
 from keras_condnets.ops.normalization import Moments, batch_moments, group_moments, normalize
 from keras_condnets.ops.types import Shape, Tensor
 
-KINDS = ("batch", "group")
+KINDS = ("batch", "group", "none")
 
 
 @keras.saving.register_keras_serializable(package="keras_condnets")
@@ -24,7 +24,8 @@ class ConditionalNormalization(keras.layers.Layer):
 
     Args:
         kind: `"group"` for statistics of each image over groups of channels, or `"batch"` for statistics of each
-            channel over the batch, with moving averages for inference and for a frozen layer.
+            channel over the batch, with moving averages for inference and for a frozen layer. `"none"` only
+            scales and shifts, to condition features that another layer has normalised.
         groups: The number of groups. By default the most, up to 32, that leave four or more channels in each.
         window: Take group statistics over the `window` x `window` cells around each cell (an odd number), so that a
             tile gives what the whole image gives. By default they are image-wide.
@@ -50,7 +51,7 @@ class ConditionalNormalization(keras.layers.Layer):
 
     def __init__(
         self,
-        kind: Literal["batch", "group"] = "group",
+        kind: Literal["batch", "group", "none"] = "group",
         *,
         groups: int | None = None,
         window: int | None = None,
@@ -71,10 +72,9 @@ class ConditionalNormalization(keras.layers.Layer):
                 raise InputError(f"`{name}` must be a positive integer or None. Received: {name}={value!r}")
         if window is not None and window % 2 == 0:
             raise InputError(f"`window` must be odd, so that it has a centre. Received: window={window}")
-        if kind == "batch" and (groups or window):
+        if kind != "group" and (groups or window):
             raise InputError(
-                "Batch statistics span the whole batch, so `groups` and `window` need kind='group'. "
-                f"Received: groups={groups}, window={window}"
+                f"`groups` and `window` need kind='group'. Received: kind={kind!r}, groups={groups}, window={window}"
             )
         if not epsilon > 0:
             raise InputError(f"`epsilon` must be positive. Received: epsilon={epsilon}")
@@ -98,7 +98,7 @@ class ConditionalNormalization(keras.layers.Layer):
         channels = cast(int, features[-1])
         if self.groups and channels % self.groups:
             raise InputError(f"`groups` must divide the {channels} channels. Received: groups={self.groups}")
-        self._groups = self.groups or _default_groups(channels)
+        self._groups = self.groups or default_groups(channels)
 
         def weight(name: str, initializer: str, *rows: int | None, trainable: bool = True) -> keras.Variable:
             return self.add_weight((*rows, channels), initializer, name=name, trainable=trainable, autocast=False)
@@ -124,17 +124,18 @@ class ConditionalNormalization(keras.layers.Layer):
         scale = _modulate(self.gamma, 1.0, z, self.scale_kernel, grid, x.dtype)
         shift = _modulate(self.beta, 0.0, z, self.shift_kernel, grid, x.dtype)
 
-        if self.kind == "batch":
-            moments = self._batch_moments(x, training)
-        elif self.window is None:
-            moments = group_moments(x, self._groups, Grid(x))
-        else:
+        if self.window is not None:
             if has_map and self.cell is None:
                 scale, shift = grid.spread(scale), grid.spread(shift)
             grid = Grid(x, self.cell or 1, self.cell or 1)
-            moments = group_moments(x, self._groups, grid, self.window)
 
-        outputs = normalize(moments, scale, shift, grid, self.epsilon)
+        if self.kind == "none":
+            outputs = grid.affine(x, scale, shift)
+        elif self.kind == "batch":
+            outputs = normalize(self._batch_moments(x, training), scale, shift, grid, self.epsilon)
+        else:
+            moments = group_moments(x, self._groups, grid if self.window else Grid(x), self.window)
+            outputs = normalize(moments, scale, shift, grid, self.epsilon)
         return ops.cast(ops.reshape(outputs, ops.shape(features)), self.compute_dtype)
 
     def compute_output_shape(self, input_shape: Any) -> Shape:
@@ -189,7 +190,7 @@ class ConditionalNormalization(keras.layers.Layer):
                 raise InputError(f"The condition map must {expected}. Received {condition} for features {features}")
 
 
-def _default_groups(channels: int) -> int:
+def default_groups(channels: int) -> int:
     """The usual 32 where it fits. Smaller groups than four say little, and after a Dense layer erase the features."""
     return max((n for n in range(2, 33) if channels % n == 0 and channels // n >= 4), default=1)
 

@@ -20,6 +20,7 @@ VARIANTS = {
     "batch": ({"kind": "batch"}, None),
     "batch-vector": ({"kind": "batch"}, (3, 2)),
     "batch-ragged-map": ({"kind": "batch", "cell": 4}, (3, 2, 3, 2)),
+    "none-ragged-map": ({"kind": "none", "cell": 4}, (3, 2, 3, 2)),
     "group-vector": ({"groups": 2}, (3, 2)),
     "group-full-map": ({"groups": 2}, (3, 6, 10, 2)),
     "group-coarse-map": ({"groups": 2}, (3, 3, 2, 2)),
@@ -62,7 +63,9 @@ def oracle(layer, x, z=None):
     batch, height, width, channels = x.shape
     y = np.empty_like(x)
     for i, j in itertools.product(range(height), range(width)):
-        if layer.kind == "batch":
+        if layer.kind == "none":
+            mean, variance = 0, 1 - layer.epsilon
+        elif layer.kind == "batch":
             mean, variance = x.mean((0, 1, 2)), x.var((0, 1, 2))
         else:
             cell, reach = layer.cell or 1, layer.window // 2 if layer.window else max(height, width)
@@ -156,6 +159,12 @@ def test_default_groups_divide_any_channel_count(channels, groups):
     assert_allclose(run(ConditionalNormalization(), x), keras.layers.GroupNormalization(groups)(x), atol=1e-5)
 
 
+@pytest.mark.parametrize("condition_shape", [None, (3, 2), (3, 3, 5, 2)])
+def test_fresh_layer_without_statistics_is_the_identity(condition_shape):
+    x, z = noise(3, 6, 10, 8), condition_shape and noise(*condition_shape)
+    assert_array_equal(run(ConditionalNormalization("none", center=False, scale=False), x, z, training=True), x)
+
+
 def test_tile_with_a_margin_gives_what_the_whole_image_gives():
     x, z = noise(1, 70, 90, 8), noise(1, 9, 12, 3)
     x[:, :16] += 1e4
@@ -167,7 +176,7 @@ def test_tile_with_a_margin_gives_what_the_whole_image_gives():
 @variants
 def test_large_means_cost_no_accuracy(settings, condition_shape):
     layer, x, z = example(settings, condition_shape)
-    assert_allclose(run(layer, x + 1e5, z, training=True), oracle(layer, x + 1e5, z), atol=1e-4)
+    assert_allclose(run(layer, x + 1e5, z, training=True), oracle(layer, x + 1e5, z), rtol=2e-6, atol=1e-4)
 
 
 @pytest.mark.parametrize("settings", [{"kind": "batch"}, {}, {"window": 3, "cell": 8}])
