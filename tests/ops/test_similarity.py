@@ -4,7 +4,7 @@ import tensorflow as tf
 from hypothesis import given
 from hypothesis import strategies as st
 
-from keras_condnets.ops import similarity_tiles
+from keras_condnets.ops import similarity_bands
 from keras_condnets.ops.similarity import neighborhood_similarity
 from keras_condnets.ops.similarity_pairs import pair_products
 from keras_condnets.ops.similarity_shifts import shift_products
@@ -42,9 +42,10 @@ def test_every_method_gives_the_products_and_their_gradient(products, shape, siz
 
 
 @pytest.mark.parametrize("numbers", [1, 20_000, 50_000])
-def test_bands_leave_no_seams(monkeypatch, numbers):
-    monkeypatch.setattr(similarity_tiles, "_BAND_NUMBERS", numbers)
-    check_products(both_ways(tile_products, 5, False), (3, 23, 17, 9), 5, False)
+@pytest.mark.parametrize("products", [shift_products, tile_products])
+def test_bands_leave_no_seams(monkeypatch, products, numbers):
+    monkeypatch.setattr(similarity_bands, "_BAND_NUMBERS", numbers)
+    check_products(both_ways(products, 5, False), (3, 23, 17, 9), 5, False)
 
 
 @pytest.mark.parametrize("xla", [False, True])
