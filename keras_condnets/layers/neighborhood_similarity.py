@@ -1,10 +1,10 @@
 """The neighborhood similarity layer."""
 
 import math
-from numbers import Integral, Real
 from typing import Any
 
 import keras
+import numpy as np
 from keras import ops
 
 from keras_condnets.errors import InputError
@@ -52,14 +52,14 @@ class NeighborhoodSimilarity(keras.layers.Layer):
     ) -> None:
         # Without autocast, float32 features are not rounded to half precision on their way to a float32 mean.
         super().__init__(**{"autocast": False, **kwargs})
-        if not (isinstance(size, Integral) and size >= 3 and size % 2):
+        if not (isinstance(size, int | np.integer) and size >= 3 and size % 2):
             raise InputError(f"`size` must be an odd whole number of at least 3. Received: size={size!r}")
-        if not (centering_window is None or (isinstance(centering_window, Integral) and centering_window >= 2)):
+        if not (centering_window is None or (isinstance(centering_window, int | np.integer) and centering_window >= 2)):
             raise InputError(
                 "`centering_window` must be None or a whole number of at least 2. "
                 f"Received: centering_window={centering_window!r}"
             )
-        if not (isinstance(epsilon, Real) and 0 < epsilon < math.inf):
+        if not (isinstance(epsilon, int | float | np.floating) and 0 < epsilon < math.inf):
             raise InputError(f"`epsilon` must be a positive number. Received: epsilon={epsilon!r}")
         self.size = int(size)
         self.include_center = bool(include_center)

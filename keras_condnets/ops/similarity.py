@@ -1,5 +1,6 @@
 """Neighborhood similarity and its exact gradient. docs/nsl.md derives both."""
 
+import math
 from collections.abc import Callable
 
 from keras import ops
@@ -10,6 +11,9 @@ from keras_condnets.ops.similarity_tiles import tile_products
 from keras_condnets.ops.similarity_types import Products, Pullback
 from keras_condnets.ops.types import Tensor
 from keras_condnets.ops.windows import window_mean
+
+# By neighborhood size. Measured on a CPU, forward and backward.
+_MOST_CHANNELS_TO_SHIFT = {3: math.inf, 5: 8, 7: 4}
 
 
 def neighborhood_similarity(
@@ -42,9 +46,10 @@ def neighborhood_similarity(
 
 def _fastest_products(x: Tensor, size: int) -> Callable[[Tensor, int, bool], Products]:
     _, height, width, channels = x.shape
+    # All pairs of pixels grow with the square of the map, so they are only for one about as small as a neighborhood.
     if isinstance(height, int) and isinstance(width, int) and height * width <= min(max(4 * size**2, 64), 1024):
         return pair_products
-    return shift_products if size**2 * channels <= 150 else tile_products
+    return shift_products if channels <= _MOST_CHANNELS_TO_SHIFT.get(size, 0) else tile_products
 
 
 def _level(x: Tensor) -> Tensor:

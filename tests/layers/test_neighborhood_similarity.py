@@ -14,7 +14,7 @@ from keras_condnets.layers import NeighborhoodSimilarity
 from tests.ops import similarity_oracle as oracle
 
 # One input for each method: all pairs, shifts and tiles.
-METHODS = pytest.mark.parametrize(("shape", "size"), [((2, 6, 7, 8), 5), ((2, 13, 11, 4), 3), ((2, 13, 11, 8), 5)])
+METHODS = pytest.mark.parametrize(("shape", "size"), [((2, 6, 7, 8), 5), ((2, 13, 11, 4), 3), ((2, 13, 11, 9), 5)])
 shapes = st.tuples(st.integers(1, 3), st.integers(1, 16), st.integers(1, 16), st.integers(2, 20))
 settings = st.fixed_dictionaries(
     {
@@ -149,13 +149,13 @@ def test_input_must_be_images_with_known_channels(shape):
 def test_converts_to_onnx_and_litert_builtins(sides, size):
     tf2onnx, onnxruntime = pytest.importorskip("tf2onnx"), pytest.importorskip("onnxruntime")
     litert = pytest.importorskip("ai_edge_litert.interpreter")
-    model, signature = model_of(NeighborhoodSimilarity(size), (*sides, 8)), [tf.TensorSpec((None, *sides, 8), name="x")]
+    model, signature = model_of(NeighborhoodSimilarity(size), (*sides, 9)), [tf.TensorSpec((None, *sides, 9), name="x")]
     graph = tf.function(model, input_signature=signature)
     session = onnxruntime.InferenceSession(tf2onnx.convert.from_function(graph, signature)[0].SerializeToString())
     flatbuffer = tf.lite.TFLiteConverter.from_concrete_functions([graph.get_concrete_function()], model).convert()
     lite = litert.Interpreter(model_content=flatbuffer).get_signature_runner()
     for batch, free in ((2, (13, 22)), (1, (2, 3))):
-        x = features((batch, *(sides if all(sides) else free), 8))
+        x = features((batch, *(sides if all(sides) else free), 9))
         for (y,) in (session.run(None, {"x": x}), lite(x=x).values()):
             np.testing.assert_allclose(y, oracle.similarity(x, size), atol=1e-5)
 
@@ -167,7 +167,7 @@ import jax, numpy as np
 from keras_condnets.layers import NeighborhoodSimilarity
 from tests.ops.similarity_oracle import similarity
 
-for shape, size, window in [((2, 6, 7, 8), 5, None), ((2, 13, 11, 4), 3, 5), ((2, 13, 11, 8), 5, None)]:
+for shape, size, window in [((2, 6, 7, 8), 5, None), ((2, 13, 11, 4), 3, 5), ((2, 13, 11, 9), 5, None)]:
     x, step = np.random.default_rng(0).normal(size=(2, *shape)).astype("float32").astype("float64")
     layer = NeighborhoodSimilarity(size, centering_window=window)
     y, gradient = jax.jit(lambda x: (layer(x), jax.grad(lambda x: (layer(x) ** 3).sum())(x)))(x)
