@@ -1,4 +1,4 @@
-"""Finding a model by zoo name or by path."""
+"""Finding a model by zoo name, path or URL."""
 
 import os
 from pathlib import Path
@@ -23,7 +23,11 @@ def card(name: PathLike) -> Card:
 
 
 def locate(name: PathLike) -> Path:
-    """The folder of a zoo entry or run, or a `.keras` file."""
+    """The folder of a zoo entry or run, or a `.keras` file. An entry at a URL is fetched into the cache."""
+    if isinstance(name, str) and "://" in name:
+        from keras_condnets.zoo.remote import fetch  # It imports an HTTP library, which few runs need.
+
+        return fetch(name)
     text, path = os.fspath(name), Path(name).expanduser()
     if isinstance(name, str) and name in list_models():
         if (path / CARD).exists() and not path.samefile(ROOT / name):

@@ -10,6 +10,7 @@ from keras_condnets import models
 from keras_condnets.errors import InputError
 from keras_condnets.files import PathLike
 from keras_condnets.zoo.cards import verified_model
+from keras_condnets.zoo.causes import root_cause
 from keras_condnets.zoo.entries import locate
 
 ModelLike: TypeAlias = keras.Model | PathLike
@@ -34,7 +35,7 @@ def load(
     ```
 
     Args:
-        name: A zoo name, a run folder or a `.keras` file.
+        name: A zoo name, a run folder, a `.keras` file, or a published entry at `https://...` or `hf://owner/name`.
         num_classes: Give the model a head for this many classes. See `models.adapt`.
         channels: Take images with this many channels.
         class_names: Like `num_classes`, with the names that results will carry.
@@ -48,7 +49,7 @@ def load(
     try:
         model = keras.saving.load_model(file, compile=False, safe_mode=True)
     except (ValueError, TypeError, KeyError, OSError, zipfile.BadZipFile) as error:
-        raise InputError(f"Keras cannot load {file}: {_root_cause(error)}") from error
+        raise InputError(f"Keras cannot load {file}: {root_cause(error)}") from error
     if description or any(argument is not None for argument in (num_classes, channels, class_names)):
         model = models.adapt(model, num_classes=num_classes, channels=channels, class_names=class_names, **description)
     if freeze:
@@ -59,10 +60,3 @@ def load(
 def as_model(model: ModelLike) -> keras.Model:
     """The model itself, or the one that a name or path stands for."""
     return model if isinstance(model, keras.Model) else load(model)
-
-
-def _root_cause(error: BaseException) -> str:
-    """Keras wraps a failure in a dump of the whole model's config; the first error says what is wrong."""
-    while error.__context__ is not None:
-        error = error.__context__
-    return str(error)[:500]

@@ -1,0 +1,111 @@
+"""Comparing an export with Keras, and finding the layer that is to blame when it fails."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, TypeAlias
+
+import keras
+import numpy as np
+
+from keras_condnets.errors import InputError
+from keras_condnets.models.description import all_layers
+from keras_condnets.ops.types import Tensor
+from keras_condnets.tasks import task_of
+from keras_condnets.tasks.task import Array
+
+TOLERANCE = 2e-3
+"""Of a probability. It leaves room for a GPU's TF32 arithmetic; on a CPU the differences are far smaller."""
+
+Trial: TypeAlias = Callable[[keras.Model, Array], None]
+"""Exports a model, runs it on a batch, and raises `Fault` if something is wrong."""
+
+
+class Fault(Exception):
+    """Why an export is of no use, as a phrase that follows the name of a layer or model."""
+
+
+def sample_images(model: keras.Model, count: int, height: int, width: int) -> Array:
+    """Seeded noise in whole numbers, of this size unless the model's input has its own."""
+    _, own_height, own_width, channels = model.inputs[0].shape
+    shape = (count, own_height or height, own_width or width, channels)
+    return np.random.default_rng(0).integers(0, 256, shape).astype(np.float32)
+
+
+def keras_answer(model: keras.Model, images: Any) -> Array:
+    return np.asarray(model(images, training=False), np.float32)
+
+
+def compare(found: Array, expected: Array) -> None:
+    if not np.isfinite(expected).all():
+        raise Fault("gives NaN or infinity, also in Keras")
+    if found.shape != expected.shape:
+        raise Fault(f"gives the shape {found.shape} once exported, and {expected.shape} in Keras")
+    if not (gap := np.abs(found - expected).max()) <= TOLERANCE * max(1, np.abs(expected).max()):
+        raise Fault(f"differs from Keras by {gap:.2g} once exported")
+
+
+def require_probabilities(model: keras.Model, output: Array) -> None:
+    """Labels, thresholds and masks would be wrong without a word if the model gave logits or a lone sigmoid."""
+    is_heat_map = task_of(model).dense and output.shape[-1] == 1
+    is_softmax = output.shape[-1] > 1 and np.allclose(output.sum(axis=-1), 1, atol=TOLERANCE)
+    if not (output.min() >= 0 and output.max() <= 1 + TOLERANCE and (is_heat_map or is_softmax)):
+        raise InputError(
+            f"Cannot export {model.name}: its last layer, {model.layers[-1].name!r}, does not give probabilities. "
+            "Expected a softmax over two or more classes, or one sigmoid heat map."
+        )
+
+
+@contextmanager
+def blaming(model: keras.Model, trial: Trial) -> Iterator[None]:
+    """Turn a `Fault` into an error that names the first layer to fail `trial` by itself, on its real input."""
+    try:
+        yield
+    except Fault as fault:
+        for layer, alone, inputs in _layers_alone(model):
+            try:
+                trial(alone, inputs)
+            except Fault as own:
+                culprit = f"layer {layer.name!r} ({type(layer).__name__}) {own}"
+                break
+        else:
+            culprit = f"it {fault}"
+        raise InputError(f"Cannot export {model.name}: {culprit}. Nothing was written.") from fault
+
+
+def _layers_alone(model: keras.Model) -> Iterator[tuple[keras.Layer, keras.Model, Array]]:
+    """Each layer as a model of its own, with what reached it when `model` ran on a sample."""
+    side = task_of(model).description.input_size or 64
+    for layer, args, kwargs in _record_calls(model, sample_images(model, 1, side, side)):
+        yield layer, _Alone(layer, args, kwargs), np.asarray(keras.tree.flatten(args)[0])
+
+
+def _record_calls(model: keras.Model, images: Array) -> list[tuple[keras.Layer, Any, Any]]:
+    calls = []
+
+    def record(layer: keras.Layer, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        calls.append((layer, args, kwargs))
+        return call(*args, **kwargs)
+
+    originals = {layer: layer.call for layer in all_layers(model)}
+    try:
+        for layer, call in originals.items():
+            layer.call = partial(record, layer, call)
+        model(images, training=False)
+    finally:
+        for layer, call in originals.items():
+            layer.call = call
+    return calls
+
+
+class _Alone(keras.Model):
+    """One recorded call of a layer, from its first tensor to its first output. Other arguments are constants."""
+
+    def __init__(self, layer: keras.Layer, args: Any, kwargs: Any) -> None:
+        super().__init__()
+        self.layer, self.built = layer, True
+        others = keras.tree.flatten(args)[1:]
+        self.replay = lambda x: layer(*keras.tree.pack_sequence_as(args, [x, *others]), **kwargs)
+
+    def call(self, x: Tensor) -> Tensor:
+        return keras.tree.flatten(self.replay(x))[0]

@@ -1,0 +1,116 @@
+"""Decoding an image file inside the graph, to the pixels that `data.read_image` gives.
+
+`tf.io.decode_image` does not: it takes a coarser JPEG transform, keeps 8 of 16 bits, ignores a BMP's palette and a
+photograph's orientation, and allocates whatever size a header claims.
+"""
+
+from typing import Any
+
+import tensorflow as tf
+
+from keras_condnets.data.pixels import _LUMA, _SENSOR_BITS
+from keras_condnets.ops.types import Tensor
+from keras_condnets.serving.refusals import only_if, within_limit
+
+CHANNELS = (1, 3)
+"""Those of the models that an image file can feed."""
+EXIF_REACH = 2**17
+"""Bytes from the start of a JPEG within which its EXIF block ends. The block itself has at most 2**16."""
+ORIENTATION_TAG = 0x0112
+_OTHER_FORMAT = (
+    "Expected a PNG, a JPEG or an uncompressed BMP of 8, 24 or 32 bits. "
+    "keras-condnets predict reads TIFF and other formats, and sends their pixels."
+)
+
+
+def decode(file: Tensor, channels: int, max_pixels: int) -> Tensor:
+    """Float32 `(height, width, channels)` pixels in 0..255. The size is checked from the header, before decoding."""
+    header = _bytes_of(file, 64)
+
+    def has(magic: bytes, at: int = 0) -> Tensor:
+        return tf.reduce_all(header[at : at + len(magic)] == list(magic))
+
+    is_png, is_jpeg = has(b"\x89PNG") & has(b"IHDR", 12), has(b"\xff\xd8\xff")
+    bmp_header, bmp_bits, bmp_compression = (_number(header, at, size) for at, size in ((14, 4), (28, 2), (30, 4)))
+    is_bmp = has(b"BM") & (bmp_header >= 40) & tf.reduce_any(bmp_bits == [8, 24, 32]) & (bmp_compression == 0)
+    file = only_if(is_png | is_jpeg | is_bmp, file, _OTHER_FORMAT)
+
+    def checked(height: Tensor, width: Tensor) -> Tensor:
+        return within_limit(file, height, width, max_pixels)
+
+    def png() -> tuple[Tensor, Tensor]:
+        content = checked(_number(header, 20, 4, big_endian=True), _number(header, 16, 4, big_endian=True))
+        return tf.cond(
+            header[24] == 16,
+            lambda: (_from_sensor_depth(tf.io.decode_png(content, 3, "uint16")), True),
+            lambda: _eight_bits(tf.io.decode_png(content, 3)),
+        )
+
+    def jpeg() -> tuple[Tensor, Tensor]:
+        content = checked(*tf.unstack(tf.io.extract_jpeg_shape(file)[:2]))
+        return _eight_bits(_upright(tf.io.decode_jpeg(content, 3, dct_method="INTEGER_ACCURATE"), _orientation(file)))
+
+    def bmp() -> tuple[Tensor, Tensor]:
+        height = tf.cast(_number(header, 22, 4), "int32")  # Negative if the rows run from the top.
+        content = checked(tf.abs(height), _number(header, 18, 4))
+
+        def through_palette() -> Tensor:
+            colours = tf.reshape(_bytes_of(tf.strings.substr(content, 14 + bmp_header, _long(1024)), 1024), (256, 4))
+            return tf.gather(tf.cast(colours[:, 2::-1], "uint8"), tf.cast(tf.io.decode_bmp(content)[..., 0], "int32"))
+
+        return _eight_bits(tf.cond(bmp_bits == 8, through_palette, lambda: tf.io.decode_bmp(content)[..., :3]))
+
+    rgb, is_deep = tf.cond(is_png, png, lambda: tf.cond(is_jpeg, jpeg, bmp))
+    rgb.set_shape((None, None, 3))
+    if channels == 3:
+        return rgb
+    luma = sum(rgb[..., band : band + 1] * weight for band, weight in enumerate(_LUMA))
+    return tf.cond(is_deep, lambda: tf.minimum(luma, 255), lambda: tf.round(luma))
+
+
+def _eight_bits(samples: Tensor) -> tuple[Tensor, bool]:
+    return tf.cast(samples, "float32"), False
+
+
+def _from_sensor_depth(samples: Tensor) -> Tensor:
+    """As in `data.full_scale`, white is the top of the smallest sensor depth that holds every sample."""
+    samples, tops = tf.cast(samples, "float32"), tf.constant([2.0**bits - 1 for bits in _SENSOR_BITS])
+    white = tf.reduce_min(tf.where(tops >= tf.reduce_max(samples), tops, tops[-1]))
+    return tf.minimum(samples * (255 / white), 255)
+
+
+def _orientation(jpeg: Tensor) -> Tensor:
+    """The EXIF orientation, or 0. The block is a small TIFF, whose first directory has entries of 12 bytes."""
+    marker = b"Exif\0\0"
+    parts = tf.raw_ops.StringSplitV2(input=[tf.strings.substr(jpeg, 0, EXIF_REACH) + marker], sep=marker, maxsplit=1)
+    block = _bytes_of(parts.values[1], tf.strings.length(parts.values[1]) + 16)
+    big_endian = block[0] == ord("M")
+    directory = _number(block, 4, 4, big_endian)
+    entries = directory + 2 + 12 * tf.range(_number(block, directory, 2, big_endian))
+    tags, values = (_number(block, entries + offset, 2, big_endian) for offset in (0, 8))
+    return tf.reduce_sum(tf.where(tags == ORIENTATION_TAG, values, 0))
+
+
+def _upright(image: Tensor, orientation: Tensor) -> Tensor:
+    def among(*values: int) -> Tensor:
+        return tf.reduce_any(orientation == list(values))
+
+    mirrored = tf.reverse(image, tf.where([among(3, 4, 6, 7), among(2, 3, 7, 8)])[:, 0])
+    return tf.cond(among(5, 6, 7, 8), lambda: tf.transpose(mirrored, (1, 0, 2)), lambda: mirrored)
+
+
+def _bytes_of(text: Tensor, count: Tensor) -> Tensor:
+    """The first `count` bytes as numbers, with zeros past the end."""
+    found = tf.cast(tf.io.decode_raw(tf.strings.substr(text, 0, count), "uint8"), "int64")
+    return tf.pad(found, [(0, count - tf.size(found))])
+
+
+def _number(content: Tensor, at: Tensor, size: int, big_endian: Any = False) -> Tensor:
+    """The unsigned integer of `size` bytes at each position `at`. Past the end, the last byte stands in."""
+    positions = tf.minimum(_long(at)[..., None] + list(range(size)), tf.size(content, "int64") - 1)
+    weights = _long([256**i for i in range(size)])
+    return tf.reduce_sum(tf.gather(content, positions) * tf.where(big_endian, weights[::-1], weights), axis=-1)
+
+
+def _long(value: Any) -> Tensor:
+    return tf.convert_to_tensor(value, "int64")

@@ -1,0 +1,100 @@
+"""Turning a run into an entry that others can load."""
+
+import re
+import shutil
+from pathlib import Path, PurePosixPath, PureWindowsPath
+from typing import Any, Unpack
+
+import tomli_w
+
+from keras_condnets import zoo
+from keras_condnets.errors import InputError, unknown
+from keras_condnets.files import PathLike, refuse_to_overwrite, sha256, staged, write_json, write_text
+from keras_condnets.layers import Description
+from keras_condnets.serving.model_card import README, render_card
+from keras_condnets.training import Recipe
+from keras_condnets.zoo.cards import CARD, MODEL, RECIPE, About, verified_model
+from keras_condnets.zoo.remote import without_credentials
+
+_ROOT = r"~|[A-Za-z]:|\\\\[^\s\\]+|(?=/[^\s/]+/)"  # A home folder, a drive, a network share, or /
+_PATH_IN_TEXT = re.compile(rf"""(?<![^\s("'=])(?:{_ROOT})(?:[/\\][^\s/\\]+)*[/\\](?=[^\s/])""")
+"""The folders of an absolute path, up to its last name."""
+
+
+def publish(
+    run: PathLike, folder: PathLike, *, name: str | None = None, overwrite: bool = False, **about: Unpack[About]
+) -> Path:
+    """Write a run's model, recipe and card into `folder`, with a readable `README.md`. Returns `folder`.
+
+    ```python
+    kc.serving.publish("runs/a", "entries/nuclei", terms="CC BY 4.0", limits="Fluorescence images only.")
+    ```
+
+    Nothing is uploaded. Logs stay behind, and local folders in the recipe become `$DATA`, `$DATA_2` and so on.
+
+    Args:
+        name: By default, that of `folder`.
+        overwrite: Replace the entry's four files in a folder that is not empty. Other files stay.
+        **about: `summary`, `credit`, `terms`, `intended_use`, `limits` or `notes`, in place of the recipe's.
+    """
+    source, folder = zoo.locate(run), Path(folder).expanduser().resolve()
+    for key in about.keys() - About.__annotations__.keys():
+        raise unknown("part of the card", key, About.__annotations__)
+    if not source.is_dir():
+        raise InputError(f"Expected a run folder, which has the card and the recipe. {source} is a file.")
+    if folder.is_file() or folder == source.resolve():
+        raise InputError(f"Expected a folder for the entry, other than the run's own. Received: {folder}")
+    refuse_to_overwrite(folder, overwrite=overwrite)
+    model, card, recipe = verified_model(source), zoo.card(source), Recipe.read(source / RECIPE)
+
+    card["name"], card["about"] = name or folder.name, card["about"] | about
+    settings = recipe.model_dump(mode="json", by_alias=True, exclude_none=True) | {"about": card["about"]}
+    public = _public_locations(recipe)
+    card["run"]["started_from"] = card["run"]["started_from"].partition("?")[0]
+    card, settings = _without_paths(card, public), _without_paths(settings, public)
+
+    def write(into: Path) -> None:
+        with staged(into / MODEL) as draft:
+            shutil.copyfile(model, draft)
+        write_text(into / RECIPE, f"# keras-condnets train {RECIPE} --out DIR\n\n{tomli_w.dumps(settings)}")
+        write_text(into / README, render_card(card["name"], Description(**card["description"]), card["channels"], card))
+        write_json(into / CARD, card | {"sha256": {file: sha256(into / file) for file in (MODEL, RECIPE)}})
+
+    if folder.exists():  # It may be a clone of the repository that the entry is pushed to.
+        write(folder)
+    else:
+        with staged(folder) as draft:
+            write(draft)
+    return folder
+
+
+def _public_locations(recipe: Recipe) -> dict[str, str]:
+    """For each path and URL that a recipe reads, what to show: a variable for its folder, or no credentials."""
+    locations = [recipe.data.source, recipe.data.unlabelled, *(test.source for test in recipe.test), recipe.model.start]
+    public, folders = {}, dict[Any, int]()
+    for location in filter(None, locations):
+        path = PureWindowsPath(location) if PureWindowsPath(location).is_absolute() else PurePosixPath(location)
+        if "://" in location:
+            public[location] = without_credentials(location)
+        elif path.is_absolute():
+            number = folders.setdefault(path.parent, len(folders) + 1)
+            public[location] = f"$DATA{'' if number == 1 else f'_{number}'}/{path.name}"
+    return public
+
+
+def _without_paths(content: Any, public: dict[str, str]) -> Any:
+    """`content` with those locations replaced wherever they occur, and any other path cut down to its last name."""
+    if isinstance(content, dict):
+        return {
+            _without_paths(key, public): value if key == "group_pattern" else _without_paths(value, public)
+            for key, value in content.items()
+        }
+    if isinstance(content, list):
+        return [_without_paths(item, public) for item in content]
+    if not isinstance(content, str):
+        return content
+    if content in public:
+        return public[content]
+    for location, shown in public.items():
+        content = re.sub(rf"(?<!\S){re.escape(location)}(?![\w/-])", shown.replace("\\", r"\\"), content)
+    return _PATH_IN_TEXT.sub("", content)

@@ -1,0 +1,115 @@
+"""Writing a SavedModel that a stock TF Serving can run, and proving it."""
+
+import base64
+import io
+import json
+from pathlib import Path
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+from PIL import Image
+
+from keras_condnets.files import write_text
+from keras_condnets.serving import protocol
+from keras_condnets.serving.checking import Fault, blaming, compare, keras_answer, require_probabilities, sample_images
+from keras_condnets.serving.protocol import BYTES, DESCRIBE, PIXELS, TILES, Manifest
+from keras_condnets.serving.signatures import Signatures, traced
+from keras_condnets.tasks.scale import resample
+from keras_condnets.tasks.task import Array
+
+FILE, EXTRAS = "saved_model.pb", "assets.extra"
+WARM_UP, SAMPLE_REQUEST = f"{EXTRAS}/tf_serving_warmup_requests", f"{EXTRAS}/request.json"
+HALF_PRECISION = (tf.float16.as_datatype_enum, tf.bfloat16.as_datatype_enum)
+
+
+def write(model: keras.Model, manifest: Manifest, folder: Path) -> None:
+    """Write the SavedModel, its warm-up records and a sample request. Then reload it and replay those records."""
+    signatures = Signatures(model, manifest)
+    with blaming(model, _trial):
+        scan(signatures.forward.get_concrete_function().graph.as_graph_def())
+        archive = keras.export.ExportArchive()
+        archive.track(model)
+        for name, (run, spec) in signatures.endpoints().items():
+            archive.add_endpoint(name, run, [spec])
+        archive.write_out(str(folder), verbose=False)
+
+        side = max(manifest.description.input_size or 0, 64)
+        images = sample_images(model, 1, side, side)
+        batches = _requests(signatures, images)
+        _verify(model, signatures, folder, batches)
+
+    (folder / EXTRAS).mkdir()
+    with tf.io.TFRecordWriter(str(folder / WARM_UP)) as records:
+        for name, batch in batches.items():
+            log = protocol.PredictionLog(predict_log={"request": protocol.predict_request(name, batch)})
+            records.write(log.SerializeToString())
+    write_text(folder / SAMPLE_REQUEST, _sample_request(batches))
+
+
+def scan(graph: Any) -> None:
+    """Raise if a `GraphDef` has something that loads in Python and fails on a stock server."""
+    functions = {function.signature.name: function for function in graph.library.function}
+    nodes = [*graph.node, *(node for function in functions.values() for node in function.node_def)]
+    for item in (*nodes, *functions.values()):
+        if "_XlaMustCompile" in item.attr and item.attr["_XlaMustCompile"].b:
+            raise Fault("forces XLA, as jit_compile=True and grouped convolutions do, and a stock server has it off")
+    for node in nodes:
+        if "PyFunc" in node.op:
+            raise Fault("calls a Python function, and a server has no Python")
+        if node.op.startswith("Xla") or not (node.op in functions or hasattr(tf.raw_ops, node.op)):
+            raise Fault(f"uses the custom op {node.op}, which a stock server lacks")
+        if "T" in node.attr and node.attr["T"].type in HALF_PRECISION:
+            raise Fault("computes in half precision whatever its dtype policy, which a stock server may not run")
+
+
+def _trial(model: keras.Model, inputs: Array) -> None:
+    run = traced(model, tf.TensorSpec.from_tensor(tf.constant(inputs)))
+    scan(run.get_concrete_function().graph.as_graph_def())
+    compare(run(inputs).numpy(), keras_answer(model, inputs))
+
+
+def _requests(signatures: Signatures, images: Array) -> dict[str, Any]:
+    """One batch for each signature, all of the same picture."""
+    scaled = resample(images, _working_size(signatures, images))
+    batches = {PIXELS: images, TILES: [protocol.pack(np.asarray(scaled))], DESCRIBE: [b""]}
+    if BYTES in signatures.endpoints():
+        file = io.BytesIO()
+        Image.fromarray(images[0].astype(np.uint8).squeeze()).save(file, "PNG")
+        batches[BYTES] = [file.getvalue()]
+    return batches
+
+
+def _working_size(signatures: Signatures, images: Array) -> tuple[int, int]:
+    height, width = signatures.task.working_size(images.shape[1:3])
+    return signatures.size[0] or height, signatures.size[1] or width
+
+
+def _verify(model: keras.Model, signatures: Signatures, folder: Path, batches: dict[str, Any]) -> None:
+    loaded = tf.saved_model.load(str(folder))
+    try:
+        replies = {
+            name: {key: value.numpy() for key, value in loaded.signatures[name](tf.constant(batch)).items()}
+            for name, batch in batches.items()
+        }
+    except tf.errors.OpError as error:
+        raise Fault(f"fails once exported: {error.message[-500:]}") from error
+
+    images = batches[PIXELS]
+    expected = keras_answer(model, resample(images, _working_size(signatures, images)))
+    compare(protocol.unpack(replies[TILES]["probabilities_bytes"][0]), expected)
+    require_probabilities(model, expected)
+    at_full_size = np.asarray(resample(expected, images.shape[1:3])) if signatures.task.dense else expected
+    compare(replies[PIXELS]["probabilities"], at_full_size)
+    for name, found in replies.get(BYTES, {}).items():
+        if found.dtype != object:
+            compare(found, replies[PIXELS][name])
+
+
+def _sample_request(batches: dict[str, Any]) -> str:
+    if BYTES in batches:
+        request = {"signature_name": BYTES, "instances": [{"b64": base64.b64encode(batches[BYTES][0]).decode()}]}
+    else:
+        request = {"signature_name": PIXELS, "instances": batches[PIXELS].astype(int).tolist()}
+    return json.dumps(request) + "\n"

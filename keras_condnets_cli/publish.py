@@ -1,0 +1,40 @@
+"""`keras-condnets publish`."""
+
+import shlex
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from keras_condnets_cli import options
+from keras_condnets_cli.terminal import library, say
+
+
+def _text(help: str) -> Any:
+    return typer.Option(metavar="TEXT", help=help)
+
+
+def publish(
+    run: Annotated[str, typer.Argument(metavar="RUN", help="A run folder.")],
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="The entry to write.")],
+    name: Annotated[str | None, _text("[default: the name of DIR]")] = None,
+    summary: Annotated[str | None, _text("What the model does, in a sentence.")] = None,
+    intended_use: Annotated[str | None, _text("What it is for.")] = None,
+    limits: Annotated[str | None, _text("Where it should not be trusted.")] = None,
+    credit: Annotated[str | None, _text("Who made the training data.")] = None,
+    terms: Annotated[str | None, _text("The terms of the weights and of the training data.")] = None,
+    overwrite: options.Overwrite = False,
+) -> None:
+    """Turn a run into an entry that others can load, with a readable model card. Uploads nothing."""
+    texts = {"summary": summary, "intended_use": intended_use, "limits": limits, "credit": credit, "terms": terms}
+    about: dict[str, Any] = {key: text for key, text in texts.items() if text}
+    with library():
+        import keras_condnets as kc
+
+        card = kc.zoo.card(kc.serving.publish(run, folder, name=name, overwrite=overwrite, **about))
+    say(f"Wrote {folder}. Read its README.md before you share it: it names your classes and domains.")
+    if missing := [f"--{key.replace('_', '-')}" for key in texts if not card["about"].get(key)]:
+        say(f"The card still lacks {', '.join(missing)}.")
+    say("Put the folder on any https host, or on Hugging Face:")
+    say(f"  hf upload OWNER/NAME {shlex.quote(str(folder))} .")
+    say(f"Others load it by its URL or as hf://OWNER/NAME. Adding #sha256={card['sha256']['model.keras']} pins it.")
