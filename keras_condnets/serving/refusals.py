@@ -19,10 +19,10 @@ def only_if(condition: Tensor, value: Tensor, message: str, *numbers: Tensor) ->
 
 def within_limit(value: Tensor, height: Tensor, width: Tensor, max_pixels: int) -> Tensor:
     """`value`, if an image of this size has at least one pixel and at most `max_pixels`."""
-    pixels = tf.cast(height, "float64") * tf.cast(width, "float64")
+    sides = tf.stack([tf.cast(side, "float64") for side in (height, width)])
     message = (
         f"The image has {{}} x {{}} pixels. This model takes 1 to {max_pixels:,}, and {MAX_SIDE:,} along a side. "
         "Send it in tiles, as keras-condnets predict does, or export with a higher max_pixels."
     )
-    fits = (tf.minimum(height, width) > 0) & (tf.maximum(height, width) <= MAX_SIDE) & (pixels <= max_pixels)
+    fits = tf.reduce_all((sides > 0) & (sides <= MAX_SIDE)) & (tf.reduce_prod(sides) <= max_pixels)
     return only_if(fits, value, message, width, height)
