@@ -3,13 +3,17 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python
 
-.PHONY: demo test lint oracle wheel
+.PHONY: demo test test-jax lint oracle wheel
 
 demo: .venv/.installed
 	$(BIN)/keras-condnets demo
 
 test: .venv/.installed-dev
 	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+
+# The layers and models on Keras's JAX backend, where TensorFlow is not installed.
+test-jax: .venv-jax/.installed
+	KERAS_BACKEND=jax .venv-jax/bin/pytest tests/models/test_factories.py -k "trains and (cifar_net or unet-both)"
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .
@@ -40,4 +44,10 @@ $(BIN)/uv:
 .venv-tf215/.installed: | $(BIN)/uv
 	$(BIN)/uv venv --quiet --clear --python 3.11 .venv-tf215
 	$(INSTALL) .venv-tf215/bin/python tensorflow==2.15.1 tensorflow-addons==0.23.0 tensorflow-serving-api==2.15.1
+	touch $@
+
+.venv-jax/.installed: setup.cfg | $(BIN)/uv
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .venv-jax
+	$(INSTALL) .venv-jax/bin/python keras jax lazy-loader pydantic hypothesis pytest
+	$(INSTALL) .venv-jax/bin/python --no-deps --editable .
 	touch $@

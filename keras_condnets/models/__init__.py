@@ -1,14 +1,62 @@
-"""Functional model factories, and functions that adapt a model you already have."""
+"""Functional model factories, and functions that convert a model you already have.
+
+Every factory's model takes pixels in 0..255, at any size, and gives probabilities. They share these arguments:
+
+    num_classes     Two for a yes/no task.
+    channels        Of the images.
+    input_size      The side to which a classifier resizes.
+    neighborhood    The size of the neighborhood similarity layer, or None for no such layer.
+    parallel        Keep a 1x1 convolution of the features beside NSL. By default, wherever there is NSL.
+    normalization   "batch", "group", "local" (local context) or None.
+    groups          For group normalisation. A layer whose channels it does not divide takes a divisor of both.
+    metadata        Make the model conditional on these columns. See `conditionalize`, which has more options.
+    modulate        "all", or only a U-Net's "encoder" or "decoder".
+    direct          Modulate by the predicted metadata instead of the auxiliary network's features.
+"""
 
 from collections.abc import Callable
+from functools import partial
 
 import keras
 
 from keras_condnets.models.adapt import adapt, freeze, unfreeze
+from keras_condnets.models.cifar_net import cifar_net
+from keras_condnets.models.conditioning import auxiliary_network, conditionalize, predict_metadata
 from keras_condnets.models.description import describe, redescribe
 from keras_condnets.models.digit_net import digit_net
+from keras_condnets.models.insertion import insert_similarity
+from keras_condnets.models.resnet import resnet
+from keras_condnets.models.unet import unet
+from keras_condnets.models.vgg import vgg16
 
-ARCHITECTURES: dict[str, Callable[..., keras.Model]] = {"digit_net": digit_net}
+ARCHITECTURES: dict[str, Callable[..., keras.Model]] = {
+    "digit_net": digit_net,
+    "cifar_net": cifar_net,
+    "vgg16": vgg16,
+    "resnet_small": partial(resnet, width=16, stages=3),
+    "resnet18": resnet,
+    "resnet50": partial(resnet, depth=50),
+    "resnet18_imagenet": partial(resnet, weights="imagenet"),
+    "resnet50_imagenet": partial(resnet, depth=50, weights="imagenet"),
+    "unet": unet,
+    "unet_resnet18_imagenet": partial(unet, encoder="resnet18", weights="imagenet"),
+}
 """The names that a recipe can start from."""
 
-__all__ = ["ARCHITECTURES", "adapt", "describe", "digit_net", "freeze", "redescribe", "unfreeze"]
+__all__ = [
+    "ARCHITECTURES",
+    "adapt",
+    "auxiliary_network",
+    "cifar_net",
+    "conditionalize",
+    "describe",
+    "digit_net",
+    "freeze",
+    "insert_similarity",
+    "predict_metadata",
+    "redescribe",
+    "resnet",
+    "unet",
+    "unfreeze",
+    "vgg16",
+]

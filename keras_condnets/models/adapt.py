@@ -9,9 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from keras_condnets.errors import InputError
-from keras_condnets.layers import Described
+from keras_condnets.layers import AuxiliaryNetwork, Described, Description
 from keras_condnets.layers.described import numbered
 from keras_condnets.models.description import all_layers, describe, redescribe
+from keras_condnets.models.rewriting import Rewriter, copy_of
 
 
 def adapt(
@@ -41,29 +42,9 @@ def adapt(
         raise InputError(f"`channels` must be 1 or more. Received: {channels}")
     new = replace(old, **description)
 
-    (source,) = model.inputs
-    image = keras.Input((*source.shape[1:3], channels or source.shape[3]), name="image")
-    last = head(model) if len(new.class_names) != len(old.class_names) else None
-    copies = {}
-
-    def copy(layer: keras.Layer) -> keras.Layer:
-        config = layer.get_config()
-        if layer is last:
-            config["units" if "units" in config else "filters"] = len(new.class_names)
-        if isinstance(layer, keras.layers.Rescaling):
-            config |= {key: _fit_constants(config[key], image.shape[3]) for key in ("scale", "offset")}
-        copies[layer] = type(layer).from_config(config)
-        return copies[layer]
-
-    if image.shape != source.shape and any(isinstance(layer, keras.Model) for layer in model.layers):
-        raise InputError(f"{model.name} holds a nested model, whose input channels cannot be changed.")
-    adapted = keras.models.clone_model(model, input_tensors=image, clone_function=copy, recursive=True)
-    for layer, twin in copies.items():
-        if isinstance(layer, keras.Layer) and layer is not last:
-            twin.set_weights([_fit_channels(a, b) for a, b in zip(layer.get_weights(), twin.weights, strict=True)])
-    if not any(isinstance(layer, Described) for layer in copies):
-        image = keras.Input(image.shape[1:], name="image")
-        adapted = keras.Model(image, adapted(Described(new)(image)), name=f"described_{model.name}")
+    resized = head(model) if len(new.class_names) != len(old.class_names) else None
+    bare = not any(isinstance(layer, Described) for layer in all_layers(model))
+    adapted = _Adapter(new, resized, bare).rewrite(model, channels)
     redescribe(adapted, **vars(new))
     return adapted
 
@@ -84,21 +65,40 @@ def freeze(model: keras.Model) -> None:
 
 
 def unfreeze(model: keras.Model) -> None:
-    """Undo `freeze`, which `model.trainable = True` does not: Keras ignores it when the flag is already set."""
+    """Undo `freeze`, which `model.trainable = True` does not: Keras ignores it when the flag is already set.
+
+    An auxiliary network stays frozen: `training.with_metadata` is the way to train it.
+    """
     for layer in all_layers(model):
-        layer.trainable = True
+        layer.trainable = not isinstance(layer, AuxiliaryNetwork)
 
 
-def _fit_channels(value: NDArray[Any], variable: keras.Variable) -> NDArray[Any]:
-    """Bring a kernel that reads the image to a new number of input channels. Other weights fit as they are."""
-    if value.shape == variable.shape:
-        return value
-    if value.ndim != 4 or value.shape[3] != variable.shape[3]:
-        raise InputError(f"The input channels cannot be changed: {variable.path} is not a plain convolution kernel.")
-    old, new = value.shape[2], variable.shape[2]
-    if new < old or old == 1:  # Each channel stands for the grey value.
-        return np.repeat(value.sum(axis=2, keepdims=True) / new, new, axis=2)
-    return np.pad(value, [(0, 0), (0, 0), (0, new - old), (0, 0)])
+class _Adapter(Rewriter):
+    def __init__(self, description: Description, resized_head: keras.Layer | None, needs_carrier: bool) -> None:
+        super().__init__()
+        self.description, self.resized_head, self.needs_carrier = description, resized_head, needs_carrier
+
+    def apply(self, layer: keras.Layer, *args: Any, **kwargs: Any) -> Any:
+        if self.needs_carrier and isinstance(args[0], keras.KerasTensor):
+            self.needs_carrier, args = False, (Described(self.description, name="described")(args[0]), *args[1:])
+        if layer is self.resized_head:
+            size = "units" if isinstance(layer, keras.layers.Dense) else "filters"
+            return copy_of(layer, **{size: len(self.description.class_names)})(*args, **kwargs)
+        if isinstance(layer, keras.layers.Rescaling):
+            constants = {key: _fit_constants(layer.get_config()[key], args[0].shape[-1]) for key in ("scale", "offset")}
+            return copy_of(layer, **constants)(*args, **kwargs)
+        return super().apply(layer, *args, **kwargs)
+
+    def fit_weight(self, value: NDArray[Any], variable: keras.Variable) -> NDArray[Any]:
+        """Bring a kernel that reads the image to the new number of channels. Other weights fit as they are."""
+        if value.shape == variable.shape:
+            return value
+        if value.ndim != 4 or value.shape[3] != variable.shape[3]:
+            raise InputError(f"The input channels cannot change: {variable.path} is not a plain convolution's kernel.")
+        old, new = value.shape[2], variable.shape[2]
+        if new < old or old == 1:  # Each channel stands for the grey value.
+            return np.repeat(value.sum(axis=2, keepdims=True) / new, new, axis=2)
+        return np.pad(value, [(0, 0), (0, 0), (0, new - old), (0, 0)])
 
 
 def _fit_constants(constants: float | list[float], channels: int) -> float | list[float]:

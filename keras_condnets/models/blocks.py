@@ -1,35 +1,111 @@
 """The pieces that every factory is made of."""
 
+import math
+from dataclasses import dataclass
+from typing import Literal, TypeAlias, get_args
+
 from keras import Input, layers
 
-from keras_condnets.errors import InputError
-from keras_condnets.layers import Described, Description, NeighborhoodSimilarity, Resize
-from keras_condnets.layers.described import numbered
+from keras_condnets.errors import InputError, unknown
+from keras_condnets.layers import (
+    ConditionalNormalization,
+    Described,
+    Description,
+    LocalContextNormalization,
+    NeighborhoodSimilarity,
+    Resize,
+)
+from keras_condnets.layers.described import TaskName, numbered
 from keras_condnets.ops.types import Tensor
 
+Normalization: TypeAlias = Literal["batch", "group", "local", "none"]
+
 PARALLEL_CHANNELS = 25
+CENTERING_WINDOW = 25
+"""Pixels across which a dense model's NSL takes its mean."""
+WINDOW = 3
+"""Cells across which a dense model takes its group statistics."""
+IMAGENET_MEAN, IMAGENET_DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+
+
+def image_input(task: TaskName, num_classes: int, channels: int, input_size: int | None) -> tuple[Tensor, Tensor]:
+    """An input for images of any size with pixels in 0..255, and the same images once the model's description is on."""
+    if num_classes < (1 if task == "detection" else 2) or channels < 1:
+        raise InputError(
+            "Expected two or more classes (a yes/no task has two) and one or more channels. "
+            f"Received: num_classes={num_classes}, channels={channels}"
+        )
+    image = Input((None, None, channels), name="image")
+    return image, Described(Description(task, numbered(num_classes), input_size=input_size), name="described")(image)
 
 
 def classifier_input(num_classes: int, channels: int, input_size: int) -> tuple[Tensor, Tensor]:
-    """An input for images of any size with pixels in 0..255, and those images at `input_size` in 0..1."""
-    if num_classes < 2:
-        raise InputError(f"`num_classes` must be 2 or more: a yes/no task has two. Received: {num_classes}")
-    image = Input((None, None, channels), name="image")
-    x = Described(Description("classification", numbered(num_classes), input_size=input_size), name="described")(image)
-    x = Resize(input_size, name="resize")(x)
-    return image, layers.Rescaling(1 / 256, name="rescale")(x)
+    image, x = image_input("classification", num_classes, channels, input_size)
+    return image, Resize(input_size, name="resize")(x)
 
 
-def similarity(x: Tensor, neighborhood: int | None, parallel: bool, include_center: bool = False) -> Tensor:
+def standardize(x: Tensor, imagenet: bool = False) -> Tensor:
+    """Bring pixels to about zero mean and unit deviation, with ImageNet's constants if its weights are to follow."""
+    if not imagenet:
+        return layers.Rescaling(1 / 64, -2.0, name="rescale")(x)
+    scale = [1 / (255 * deviation) for deviation in IMAGENET_DEVIATION]
+    offset = [-mean / deviation for mean, deviation in zip(IMAGENET_MEAN, IMAGENET_DEVIATION, strict=True)]
+    return layers.Rescaling(scale, offset, name="rescale")(x)
+
+
+def similarity(
+    x: Tensor,
+    neighborhood: int | None,
+    parallel: bool | None,
+    include_center: bool = False,
+    centering_window: int | None = None,
+) -> Tensor:
     """NSL, the parallel 1x1 stream that keeps the appearance NSL discards, both side by side, or neither."""
     streams = []
     if neighborhood is not None:
-        streams.append(NeighborhoodSimilarity(neighborhood, include_center=include_center, name="similarity")(x))
-    if parallel:
-        streams.append(layers.Conv2D(PARALLEL_CHANNELS, 1, activation="relu", name="parallel")(x))
+        streams.append(NeighborhoodSimilarity(neighborhood, include_center, centering_window, name="similarity")(x))
+    if parallel or (parallel is None and streams):
+        streams.append(layers.Conv2D(min(PARALLEL_CHANNELS, x.shape[-1]), 1, activation="relu", name="parallel")(x))
     if len(streams) == 2:
         return layers.Concatenate(name="streams")(streams)
     return streams[0] if streams else x
+
+
+@dataclass(frozen=True)
+class Normalizer:
+    """Puts the same kind of normalisation wherever a factory calls it. With a `grid`, statistics are windowed."""
+
+    kind: Normalization | None
+    groups: int | None = None
+    conditional: bool = False
+    grid: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.kind not in (None, *get_args(Normalization)):
+            raise unknown("normalization", self.kind, get_args(Normalization))
+
+    @property
+    def removes_bias(self) -> bool:
+        return self.kind == "batch"
+
+    def __call__(self, x: Tensor, name: str, stride: int = 1) -> Tensor:
+        """`stride` is how many pixels of the image each pixel of `x` stands for."""
+        cell = self.grid and self.grid // stride
+        if self.kind == "batch":  # Keras's momentum of 0.99 leaves the statistics of a short run far behind.
+            return layers.BatchNormalization(momentum=0.9, epsilon=1e-5, name=name)(x)
+        if self.kind == "group":
+            groups = self.groups and math.gcd(self.groups, x.shape[-1])
+            return ConditionalNormalization("group", groups=groups, window=cell and WINDOW, cell=cell, name=name)(x)
+        if self.kind == "local":
+            window = {"window": WINDOW * cell} if cell else {}
+            return LocalContextNormalization(**window, channels_per_group=2 - x.shape[-1] % 2, name=name)(x)
+        return ConditionalNormalization("none", center=False, scale=False, name=name)(x) if self.conditional else x
+
+    def convolution(self, x: Tensor, width: int, size: int, name: str, stride: int = 1) -> Tensor:
+        """A padded convolution, this normalisation and a ReLU."""
+        settings = {"padding": "same", "use_bias": not self.removes_bias, "kernel_initializer": "he_normal"}
+        x = layers.Conv2D(width, size, **settings, name=f"{name}_conv")(x)
+        return layers.ReLU(name=f"{name}_relu")(self(x, f"{name}_norm", stride))
 
 
 def classifier_head(x: Tensor, num_classes: int) -> Tensor:

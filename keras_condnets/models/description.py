@@ -8,12 +8,14 @@ import keras
 
 from keras_condnets.errors import InputError
 from keras_condnets.layers.described import Described, Description, TaskName, numbered
+from keras_condnets.models.reach import tiling
+from keras_condnets.models.rewriting import is_graph
 
 
 def all_layers(model: keras.Model) -> Iterator[keras.Layer]:
     """A model's layers from input to output, with nested models opened up."""
     for layer in model.layers:
-        yield from all_layers(layer) if isinstance(layer, keras.Model) else [layer]
+        yield from all_layers(layer) if is_graph(layer) else [layer]
 
 
 def describe(model: keras.Model) -> Description:
@@ -27,7 +29,7 @@ def describe(model: keras.Model) -> Description:
             carried = layer.description
             if (carried.task, len(carried.class_names)) == (guess.task, len(guess.class_names)):
                 return carried
-    return guess
+    return replace(guess, **tiling(model))
 
 
 def redescribe(model: keras.Model, **changes: Any) -> None:
@@ -41,6 +43,14 @@ def redescribe(model: keras.Model, **changes: Any) -> None:
         raise InputError(f"{model.name} has nowhere to keep a description. Pass it through `models.adapt` first.")
     for carrier in carriers:
         carrier.description = after
+
+
+def measured(model: keras.Model) -> keras.Model:
+    """`model`, with the grid and halo that it carries brought up to date with its layers."""
+    for layer in all_layers(model):
+        if isinstance(layer, Described):
+            layer.description = replace(layer.description, **tiling(model))
+    return model
 
 
 def _from_shapes(model: keras.Model) -> Description:

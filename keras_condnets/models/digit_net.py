@@ -3,7 +3,8 @@
 import keras
 from keras import layers
 
-from keras_condnets.models.blocks import classifier_head, classifier_input, similarity
+from keras_condnets.models.blocks import Normalization, Normalizer, classifier_head, classifier_input, similarity
+from keras_condnets.models.conditioning import Metadata, Modulate, conditional_if
 
 
 def digit_net(
@@ -12,22 +13,30 @@ def digit_net(
     channels: int = 3,
     input_size: int = 28,
     neighborhood: int | None = None,
-    parallel: bool = False,
+    parallel: bool | None = False,
+    normalization: Normalization | None = None,
+    groups: int | None = None,
+    metadata: Metadata | None = None,
+    modulate: Modulate = "all",
+    direct: bool = False,
 ) -> keras.Model:
-    """Two convolutions and three dense layers (Tasdizen et al., Figure 2).
+    """Two convolutions and three dense layers (Tasdizen et al., Figure 2). See `models` for the arguments.
 
     With `neighborhood=11`, NSL gives as many maps as it takes, so the network has exactly its plain twin's weights.
     """
+    normalize = Normalizer(normalization, groups, conditional=metadata is not None)
     image, x = classifier_input(num_classes, channels, input_size)
+    x = layers.Rescaling(1 / 256, name="rescale")(x)
     # Pooling before the ReLU gives the same numbers for a quarter of the work.
     x = layers.Conv2D(121, 5, name="conv1")(x)
     x = layers.MaxPooling2D(name="pool1")(x)
-    x = layers.ReLU(name="relu1")(x)
+    x = layers.ReLU(name="relu1")(normalize(x, "norm1"))
     x = similarity(x, neighborhood, parallel, include_center=True)
     x = layers.Conv2D(48, 5, name="conv2")(x)
     x = layers.MaxPooling2D(name="pool2")(x)
-    x = layers.ReLU(name="relu2")(x)
+    x = layers.ReLU(name="relu2")(normalize(x, "norm2"))
     x = layers.Flatten(name="flatten")(x)
     x = layers.Dense(100, activation="relu", name="dense1")(x)
     x = layers.Dense(100, activation="relu", name="dense2")(x)
-    return keras.Model(image, classifier_head(x, num_classes), name="digit_net")
+    model = keras.Model(image, classifier_head(x, num_classes), name="digit_net")
+    return conditional_if(model, metadata, modulate, direct)

@@ -1,0 +1,47 @@
+"""The CIFAR-10 network of the NSL paper."""
+
+from collections.abc import Sequence
+
+import keras
+from keras import layers
+
+from keras_condnets.models.blocks import (
+    Normalization,
+    Normalizer,
+    classifier_head,
+    classifier_input,
+    similarity,
+    standardize,
+)
+from keras_condnets.models.conditioning import Metadata, Modulate, conditional_if
+
+
+def cifar_net(
+    num_classes: int = 10,
+    *,
+    channels: int = 3,
+    input_size: int = 32,
+    widths: Sequence[int] = (32, 32, 64),
+    neighborhood: int | None = None,
+    parallel: bool | None = None,
+    normalization: Normalization | None = None,
+    groups: int | None = None,
+    metadata: Metadata | None = None,
+    modulate: Modulate = "all",
+    direct: bool = False,
+) -> keras.Model:
+    """Three 5x5 convolutions, each with overlapping pooling (Tasdizen et al., 5.2). See `models` for the arguments.
+
+    The paper's best has `neighborhood=15`, with the parallel stream.
+    """
+    normalize = Normalizer(normalization, groups, conditional=metadata is not None)
+    image, x = classifier_input(num_classes, channels, input_size)
+    x = standardize(x)
+    for block, width in enumerate(widths, start=1):
+        x = normalize.convolution(x, width, 5, f"block{block}")
+        x = layers.MaxPooling2D(3, 2, "same", name=f"block{block}_pool")(x)
+        if block == 1:
+            x = similarity(x, neighborhood, parallel)
+    x = layers.Dense(widths[-1], activation="relu", name="dense")(layers.Flatten(name="flatten")(x))
+    model = keras.Model(image, classifier_head(x, num_classes), name="cifar_net")
+    return conditional_if(model, metadata, modulate, direct)

@@ -1,0 +1,203 @@
+"""Making any model conditional, and asking a conditional model for its metadata."""
+
+import math
+from collections.abc import Collection, Mapping
+from typing import Any, Literal, TypeAlias
+
+import keras
+from keras import layers
+from numpy.typing import NDArray
+
+from keras_condnets import layers as ours
+from keras_condnets.errors import InputError, unknown
+from keras_condnets.layers import AuxiliaryNetwork, ConditionalNormalization
+from keras_condnets.layers.metadata import Column, columns_of
+from keras_condnets.models.blocks import WINDOW
+from keras_condnets.models.description import all_layers, measured
+from keras_condnets.models.reach import reaches, tiling
+from keras_condnets.models.rewriting import Rewriter, copy_of, graph_of
+
+Metadata: TypeAlias = Mapping[str, Any]
+"""For each column: a list of categories, a `(low, high)` tuple, or all of its training values."""
+Modulate: TypeAlias = Literal["all", "encoder", "decoder"]
+
+KINDS = {layers.BatchNormalization: "batch", layers.GroupNormalization: "group"}
+NORMALIZATIONS = (*KINDS, layers.LayerNormalization, ConditionalNormalization, ours.LocalContextNormalization)
+PREPROCESSING = (layers.Rescaling, layers.Normalization, layers.Resizing, ours.Described, ours.Resize, ours.PadToGrid)
+
+
+def conditionalize(
+    model: keras.Model,
+    metadata: Metadata,
+    *,
+    kind: Literal["batch", "group"] | None = None,
+    modulate: Modulate | Collection[str] = "all",
+    hidden: int = 64,
+    windowed: bool = True,
+    **auxiliary: Any,
+) -> keras.Model:
+    """A copy of `model` whose normalisation layers are modulated by an auxiliary network that learns `metadata`.
+
+    The copy starts out computing what `model` does. Train it through `training.with_metadata`.
+
+    ```python
+    model = kc.models.conditionalize(keras.applications.ResNet50(), metadata={"site": ["a", "b", "c"]})
+    ```
+
+    Args:
+        model: A functional or Sequential model, with nested ones or without. If it is conditional already, its
+            auxiliary network gets a head for the new `metadata`, and nothing else changes.
+        metadata: For each column: a list of categories, a `(low, high)` tuple, or all of its training values.
+        kind: Give the layers batch or group statistics, whichever they had. That does change the model's answers.
+        modulate: Which normalisation layers: `"all"`, a U-Net's `"encoder"` or `"decoder"`, or a list of names.
+        hidden: The width of the MLP between `z` and the modulation. The paper has 1024.
+        windowed: For a dense model that `PadToGrid` begins and that tiles exactly, make the condition a map.
+        **auxiliary: For `layers.AuxiliaryNetwork`: `widths`, `pool`, `window`, `direct`.
+    """
+    graph, columns = graph_of(model), columns_of(metadata)
+    if kind not in (None, *KINDS.values()):
+        raise unknown("kind of normalization", kind, KINDS.values())
+    if any(isinstance(layer, AuxiliaryNetwork) for layer in all_layers(graph)):
+        return _NewMetadata(columns).rewrite(graph)
+    if len(graph.inputs) != 1 or len(graph.inputs[0].shape) != 4:
+        raise InputError(f"Expected a model with one input, of images. Received: {[x.shape for x in graph.inputs]}")
+    grids = [layer.grid for layer in graph.layers if isinstance(layer, ours.PadToGrid)]
+    cell = grids[0] if windowed and grids and tiling(graph)["halo"] is not None else None
+    network = AuxiliaryNetwork(columns, cell=cell, name="auxiliary", **auxiliary)
+    return measured(_Conditioner(graph, _chosen(graph, modulate), network, hidden, kind).rewrite(graph))
+
+
+def conditional_if(
+    model: keras.Model, metadata: Metadata | None, modulate: Modulate, direct: bool, windowed: bool = True
+) -> keras.Model:
+    """How every factory ends. So a conditional model and its plain twin start from the same weights, seed for seed."""
+    if metadata is None:
+        return measured(model)
+    return conditionalize(model, metadata, modulate=modulate, direct=direct, windowed=windowed)
+
+
+def auxiliary_network(model: keras.Model) -> AuxiliaryNetwork:
+    """The layer whose `output` is `(z, predicted metadata)`."""
+    found = [layer for layer in model.layers if isinstance(layer, AuxiliaryNetwork)]
+    if not found:
+        raise InputError(
+            f"{model.name} has no auxiliary network among its own layers. Build it with `metadata=`, or pass it "
+            "through `models.conditionalize`, after wrapping it in any other model."
+        )
+    return found[0]
+
+
+def predict_metadata(model: keras.Model, images: Any, batch_size: int = 32) -> dict[str, NDArray[Any]]:
+    """What a conditional model takes each image's metadata to be: category names, and numbers in their own units."""
+    network = auxiliary_network(model)
+    predicted = network.output[1]
+    per_image = keras.ops.mean(predicted, axis=(1, 2)) if network.cell else predicted
+    outputs = keras.Model(model.inputs[0], per_image).predict(images, batch_size=batch_size, verbose=0)
+    return {column.name: column.decode(part) for column, part in network.by_column(outputs).items()}
+
+
+def _chosen(model: keras.Model, modulate: str | Collection[str]) -> set[keras.Layer]:
+    """The layers to modulate, once it is certain that each can be, and that none is out of reach."""
+    found = [layer for layer in all_layers(model) if isinstance(layer, NORMALIZATIONS)]
+    if not isinstance(modulate, str):
+        for name in set(modulate) - {layer.name for layer in found}:
+            raise unknown("normalisation layer", name, [layer.name for layer in found])
+        found = [layer for layer in found if layer.name in modulate]
+    elif modulate not in ("all", "encoder", "decoder"):
+        raise unknown("part to modulate", modulate, ("all", "encoder", "decoder"))
+    else:
+        for layer in all_layers(model):
+            if layer not in found and any(weight.name in ("gamma", "moving_mean") for weight in layer.weights):
+                raise InputError(
+                    f"Layer {layer.name!r} is subclassed and has normalisation inside, which cannot be rewritten. "
+                    "Rebuild it as a functional model, or name the layers to convert with `modulate=[...]`."
+                )
+        if modulate != "all":
+            found = [layer for layer in found if layer.name.startswith("decoder") == (modulate == "decoder")]
+    if not found:
+        part = "" if modulate == "all" else f" for modulate={modulate!r}"
+        raise InputError(f"{model.name} has no normalisation layers{part}, so there is nothing to modulate.")
+    for layer in found:
+        rank, axes = len(layer.output.shape), keras.tree.flatten(getattr(layer, "axis", -1))
+        if rank not in (2, 4) or axes not in ([-1], [rank - 1]):
+            raise InputError(
+                f"Layer {layer.name!r} normalises axis {axes} of shape {layer.output.shape}. Only the last axis of "
+                "vectors and of channels-last maps can be modulated. Leave it out with `modulate=[...]`."
+            )
+    return set(found)
+
+
+class _Conditioner(Rewriter):
+    def __init__(
+        self, model: keras.Model, chosen: set[keras.Layer], network: AuxiliaryNetwork, hidden: int, kind: str | None
+    ) -> None:
+        super().__init__()
+        self.chosen, self.network, self.hidden, self.kind = chosen, network, hidden, kind
+        self.reaches = reaches(model) if network.cell else {}
+        self.modulations: dict[keras.Layer, keras.Layer] = {}
+
+    def needs_context(self, nested: keras.Model) -> bool:
+        needed = not self.chosen.isdisjoint(all_layers(nested))
+        if needed:
+            self._make_condition()
+        return needed
+
+    def apply(self, layer: keras.Layer, *args: Any, **kwargs: Any) -> Any:
+        if layer not in self.chosen:
+            outputs = super().apply(layer, *args, **kwargs)
+            if isinstance(layer, PREPROCESSING) and args[0] is self.image:
+                self.image = outputs  # The auxiliary network sees what the main one sees.
+            return outputs
+        self._make_condition()
+        if settings := self._replacement(layer):
+            training = {key: kwargs[key] for key in kwargs.keys() & {"training"}}
+            return self.call_copy(
+                layer, [[args[0], self.context]], training, lambda: ConditionalNormalization(**settings)
+            )
+        # A frozen or unusual layer keeps its own behaviour, and the modulation follows it.
+        modulation = ConditionalNormalization("none", center=False, scale=False, name=f"{layer.name}_modulation")
+        return self.modulations.setdefault(layer, modulation)([super().apply(layer, *args, **kwargs), self.context])
+
+    def _make_condition(self) -> None:
+        if self.context is None:
+            z, _ = self.network(self.image)
+            hidden = layers.Dense(self.hidden, activation="relu", name="modulation_hidden")(z)
+            # Adam moves every weight at one pace, so without this the modulation's pace would grow with the width.
+            self.context = layers.Rescaling(1 / math.sqrt(self.hidden), name="condition")(hidden)
+
+    def _replacement(self, layer: keras.Layer) -> dict[str, Any] | None:
+        """The settings of a `ConditionalNormalization` that can stand in for `layer`, if one can."""
+        config = layer.get_config()
+        kind = config.get("kind") if type(layer) is ConditionalNormalization else KINDS.get(type(layer))
+        unusual = any(value for key, value in config.items() if key.endswith(("_regularizer", "_constraint", "renorm")))
+        if kind is None or unusual or not layer.trainable:
+            if self.kind not in (None, kind):
+                raise InputError(f"Layer {layer.name!r} is frozen or unusual, so `kind` cannot change its statistics.")
+            return None
+        keys = {"name", "dtype", "epsilon", "momentum", "center", "scale", "synchronized"}
+        keys |= {"groups", "window", "cell"} if self.kind in (None, kind) else set()
+        settings = {key: config[key] for key in config.keys() & keys} | {"kind": self.kind or kind}
+        if settings.get("groups") == -1:  # Keras's way of asking for a group for each channel.
+            settings["groups"] = layer.output.shape[-1]
+        if self.network.cell:
+            settings["cell"] = round(self.network.cell / self.reaches[id(layer.output)].stride)
+            if settings["kind"] == "group":
+                settings.setdefault("window", WINDOW)
+        return settings
+
+
+class _NewMetadata(Rewriter):
+    def __init__(self, columns: tuple[Column, ...]) -> None:
+        super().__init__()
+        self.columns = columns
+
+    def apply(self, layer: keras.Layer, *args: Any, **kwargs: Any) -> Any:
+        if not isinstance(layer, AuxiliaryNetwork) or layer.columns == self.columns:
+            return super().apply(layer, *args, **kwargs)
+        if layer.direct:
+            raise InputError("This model is modulated by its predicted metadata directly, so that cannot change.")
+        twin = copy_of(layer, columns=[vars(column) for column in self.columns])
+        outputs = twin(*args, **kwargs)
+        for new, old in zip(twin.convolutions, layer.convolutions, strict=True):
+            new.set_weights(old.get_weights())
+        return outputs

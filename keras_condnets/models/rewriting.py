@@ -1,0 +1,124 @@
+"""Copying a model layer by layer, with a say in what each layer becomes."""
+
+from collections.abc import Callable
+from typing import Any
+
+import keras
+from numpy.typing import NDArray
+
+from keras_condnets.errors import InputError
+from keras_condnets.ops.types import Tensor
+
+
+class Rewriter:
+    """Makes an exact, independent copy of a functional or Sequential model. Subclasses override `apply`.
+
+    Unlike with `keras.models.clone_model`, the weights come along, nested models are rewritten too, and `context`,
+    a tensor that a subclass may set at the top level, is passed into those nested models that `needs_context` picks.
+    """
+
+    def __init__(self) -> None:
+        self.image: Tensor = None
+        self.context: Tensor | None = None
+        self._copies: dict[Any, Any] = {}
+
+    def rewrite(self, model: keras.Model, channels: int | None = None) -> keras.Model:
+        graph = graph_of(model)
+
+        def like(x: Tensor) -> Tensor:
+            return keras.Input(batch_shape=(*x.shape[:-1], channels or x.shape[-1]), dtype=x.dtype, name=x.name)
+
+        self.image = keras.tree.map_structure(like, graph.input)
+        return self._clone(graph, self.image)
+
+    def apply(self, layer: keras.Layer, *args: Any, **kwargs: Any) -> Any:
+        """What the new model computes where the old one called `layer`."""
+        return self.call_copy(layer, args, kwargs)
+
+    def needs_context(self, nested: keras.Model) -> bool:
+        return False
+
+    def fit_weight(self, value: NDArray[Any], variable: keras.Variable) -> NDArray[Any] | None:
+        """The value for a copy's variable, or `None` to leave it as it was initialised."""
+        return value
+
+    def call_copy(
+        self, layer: keras.Layer, args: Any, kwargs: dict[str, Any], make: Callable[[], keras.Layer] | None = None
+    ) -> Any:
+        """Call the one copy of `layer`. A stand-in from `make` takes those of its weights that have the same names."""
+        is_new = layer not in self._copies
+        if is_new:
+            self._copies[layer] = make() if make else copy_of(layer)
+        twin = self._copies[layer]
+        outputs = twin(*args, **kwargs)
+        if is_new:
+            sources = {variable.name: variable for variable in layer.weights}
+            alike = type(twin) is type(layer) and len(twin.weights) == len(layer.weights)
+            for i, variable in enumerate(twin.weights):
+                source = layer.weights[i] if alike else sources.get(variable.name)
+                if source is not None and (value := self.fit_weight(source.numpy(), variable)) is not None:
+                    variable.assign(value)
+            if isinstance(twin, keras.layers.Normalization):
+                twin.finalize_state()  # It computes with a snapshot of its weights.
+        return outputs
+
+    def _clone(self, graph: keras.Model, inputs: Any) -> keras.Model:
+        return keras.models.clone_model(graph, inputs, clone_function=lambda same: same, call_function=self._call)
+
+    def _call(self, operation: Any, *args: Any, **kwargs: Any) -> Any:
+        if not isinstance(operation, keras.Layer):  # Such as the `+` in `x + y`.
+            return copy_of(operation)(*args, **kwargs)
+        if not is_graph(operation):
+            return self.apply(operation, *args, **kwargs)
+
+        graph, tensors = graph_of(operation), keras.tree.flatten(args[0])
+        with_context = self.needs_context(operation)
+        tensors += [self.context] if with_context else []
+        if operation not in self._copies:
+            inputs = [keras.Input(batch_shape=x.shape, dtype=x.dtype) for x in tensors]
+            outer, self.context = self.context, inputs[-1] if with_context else None
+            # Keras wants every input used, so the context rides along as a second output while the graph is cloned.
+            rider = (
+                [keras.Input(batch_shape=outer.shape, dtype=outer.dtype)] if outer is not None and with_context else []
+            )
+            carrier = keras.Model([*graph.inputs, *rider], [*graph.outputs, *rider])
+            outputs = self._clone(carrier, inputs).outputs[: len(graph.outputs)]
+            outputs = keras.tree.pack_sequence_as(graph.output, outputs)
+            self._copies[operation] = keras.Model(_lone(inputs), outputs, name=operation.name)
+            self.context = outer
+        return self._copies[operation](_lone(tensors), **{key: kwargs[key] for key in kwargs.keys() & {"training"}})
+
+
+def is_graph(layer: object) -> bool:
+    """Whether this is a model that Keras knows the wiring of: a functional or a built Sequential one."""
+    return isinstance(layer, keras.Model) and bool(getattr(layer, "inputs", None))
+
+
+def graph_of(model: keras.Model) -> keras.Model:
+    """An uncompiled functional model over the same layers."""
+    if isinstance(model, keras.Sequential):
+        if not is_graph(model):
+            raise InputError(f"{model.name} has no input shape yet. Begin it with `keras.Input`, or call `build`.")
+        return keras.Model(_lone(model.inputs), _lone(model.outputs), name=model.name)
+    if not is_graph(model):
+        raise InputError(
+            f"Expected a functional or Sequential model. {type(model).__name__} is subclassed, so its wiring is Python "
+            "code that cannot be rewritten. Rebuild it with `keras.Model(inputs, outputs)`."
+        )
+    return keras.Model(model.input, model.output, name=model.name)
+
+
+def copy_of(layer: Any, **changes: Any) -> Any:
+    """An unbuilt layer with the same settings, apart from `changes`."""
+    if isinstance(layer, keras.layers.Lambda):  # Its config holds marshalled code, which loses the function's globals.
+        return keras.layers.Lambda(
+            layer.function, layer.compute_output_shape, layer.mask, layer.arguments, name=layer.name
+        )
+    try:
+        return type(layer).from_config(layer.get_config() | changes)
+    except (NotImplementedError, TypeError) as error:
+        raise InputError(f"Layer {layer.name!r} cannot be copied: it needs a working `get_config`. {error}") from error
+
+
+def _lone(tensors: list[Tensor]) -> Any:
+    return tensors[0] if len(tensors) == 1 else tensors

@@ -1,0 +1,105 @@
+"""The U-Net, for segmentation and for detection."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+import keras
+from keras import layers
+
+from keras_condnets.errors import InputError, unknown
+from keras_condnets.layers import CropLike, PadToGrid
+from keras_condnets.layers.described import TaskName
+from keras_condnets.models import imagenet
+from keras_condnets.models.blocks import (
+    CENTERING_WINDOW,
+    Normalization,
+    Normalizer,
+    image_input,
+    similarity,
+    standardize,
+)
+from keras_condnets.models.conditioning import Metadata, Modulate, conditional_if
+from keras_condnets.models.resnet import resnet_features
+
+WIDTHS = {
+    "original": (64, 128, 256, 512, 1024),
+    "amll": (32, 64, 128, 256, 512),
+    "small": (16, 32, 64, 128),
+    "tiny": (8, 16, 32, 64),
+}
+ENCODERS = {"resnet18": 18, "resnet50": 50}
+
+
+def unet(
+    num_classes: int = 2,
+    *,
+    channels: int = 3,
+    input_size: int | None = None,
+    widths: str | Sequence[int] = "small",
+    encoder: Literal["resnet18", "resnet50"] | None = None,
+    weights: Literal["imagenet"] | None = None,
+    windowed: bool = True,
+    neighborhood: int | None = None,
+    parallel: bool | None = None,
+    normalization: Normalization | None = "batch",
+    groups: int | None = None,
+    metadata: Metadata | None = None,
+    modulate: Modulate = "all",
+    direct: bool = False,
+) -> keras.Model:
+    """A U-Net (Ronneberger et al. 2015) that answers at its input's size. See `models` for the shared arguments.
+
+    Args:
+        num_classes: Two or more for segmentation. One gives a heat map, for detection.
+        input_size: The side of the training crops. It is only recorded: the model takes any size.
+        widths: The channels at each level, or `"original"`, `"amll"`, `"small"` or `"tiny"`.
+        encoder: Below the first level, use a ResNet's stem and as many of its stages as `widths` has room for.
+        weights: `"imagenet"` downloads that encoder's weights from Hugging Face.
+        windowed: Take NSL's mean, group statistics and the condition over windows, so that tiles, crops and whole
+            images agree. `False` takes them over the whole image, as the papers do.
+    """
+    widths = _checked(widths, encoder, weights)
+    grid = max(16, 2 ** len(widths) if encoder else 2 ** (len(widths) - 1))
+    normalize = Normalizer(normalization, groups, conditional=metadata is not None, grid=grid if windowed else None)
+    task: TaskName = "detection" if num_classes == 1 else "segmentation"
+    image, x = image_input(task, num_classes, 3 if weights else channels, input_size)
+    pixels = standardize(PadToGrid(grid, name="pad")(x), imagenet=bool(weights))
+
+    x = normalize.convolution(pixels, widths[0], 3, "encoder0_1")
+    x = similarity(x, neighborhood, parallel, centering_window=CENTERING_WINDOW if windowed else None)
+    skips = [normalize.convolution(x, widths[0], 3, "encoder0_2")]
+    if encoder:
+        skips += resnet_features(pixels, normalize, ENCODERS[encoder], stages=len(widths) - 1)
+    else:
+        for level, width in enumerate(widths[1:], start=1):
+            x = layers.MaxPooling2D(name=f"encoder{level}_pool")(skips[-1])
+            x = normalize.convolution(x, width, 3, f"encoder{level}_1", 2**level)
+            skips.append(normalize.convolution(x, width, 3, f"encoder{level}_2", 2**level))
+
+    x = layers.Identity(name="bottom")(skips.pop())
+    for level in reversed(range(len(skips))):
+        x = layers.Conv2DTranspose(widths[level], 2, 2, name=f"decoder{level}_up")(x)
+        x = layers.Concatenate(name=f"decoder{level}_skip")([x, skips[level]])
+        x = normalize.convolution(x, widths[level], 3, f"decoder{level}_1", 2**level)
+        x = normalize.convolution(x, widths[level], 3, f"decoder{level}_2", 2**level)
+
+    # Points are rare, so a heat map starts cold. Cropping comes before the activation, where losses find the logits.
+    activation, bias = ("sigmoid", -3) if task == "detection" else ("softmax", 0)
+    x = layers.Conv2D(num_classes, 1, bias_initializer=keras.initializers.Constant(bias), name="head")(x)
+    x = layers.Activation(activation, dtype="float32", name="probabilities")(CropLike(name="crop")([x, image]))
+    model = keras.Model(image, x, name="unet")
+    if weights:
+        model = imagenet.with_weights(model, weights, ENCODERS[str(encoder)], channels, keep_head=False)
+    return conditional_if(model, metadata, modulate, direct, windowed)
+
+
+def _checked(widths: str | Sequence[int], encoder: str | None, weights: str | None) -> Sequence[int]:
+    if isinstance(widths, str) and widths not in WIDTHS:
+        raise unknown("set of widths", widths, WIDTHS)
+    if encoder not in (None, *ENCODERS):
+        raise unknown("encoder", encoder, ENCODERS)
+    if weights and not encoder:
+        raise InputError("`weights` belong to an encoder. Pass encoder='resnet18' or 'resnet50' too.")
+    if len(levels := WIDTHS[widths] if isinstance(widths, str) else widths) < 2:
+        raise InputError(f"`widths` needs at least two levels. Received: {widths}")
+    return levels
