@@ -4,14 +4,16 @@ Importing the package registers its layers. The parts that need TensorFlow or ot
 first use, so that layers and models also run on Keras's JAX backend alone.
 """
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from keras_condnets import layers, models, zoo
+import lazy_loader
+
+from keras_condnets import layers, models, tasks, training, zoo
 from keras_condnets.errors import InputError
 
 if TYPE_CHECKING:
-    from keras_condnets import data, evaluation, inference, serving, tasks, training, tuning
+    from keras_condnets import data, evaluation, inference, serving, tuning
+    from keras_condnets.evaluation import evaluate
     from keras_condnets.inference import predict
     from keras_condnets.training import train
 
@@ -19,6 +21,7 @@ __version__ = "0.1.0"
 __all__ = [
     "InputError",
     "data",
+    "evaluate",
     "evaluation",
     "inference",
     "layers",
@@ -32,14 +35,11 @@ __all__ = [
     "zoo",
 ]
 
-_HOMES = {"predict": "inference", "train": "training"}
-
-
-def __getattr__(name: str) -> Any:
-    if name not in __all__:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    module = importlib.import_module(f"{__name__}.{_HOMES.get(name, name)}")
-    return getattr(module, name) if name in _HOMES else module
+__getattr__, *_ = lazy_loader.attach(
+    __name__,
+    submodules=["data", "evaluation", "inference", "serving", "tuning"],
+    submod_attrs={"evaluation": ["evaluate"], "inference": ["predict"], "training": ["train"]},
+)
 
 
 def __dir__() -> list[str]:

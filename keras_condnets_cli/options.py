@@ -22,6 +22,9 @@ Columns: TypeAlias = Annotated[
     list[str] | None,
     typer.Option("--column", metavar="ROLE=NAME", help="Which manifest column has a role, as in image=path."),
 ]
+DropLeaks: TypeAlias = Annotated[
+    bool, typer.Option("--drop-leaks", help="Leave out training rows whose group is also in another split.")
+]
 Changes: TypeAlias = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=VALUE", help="Set any key of the recipe, as in model.neighborhood=5."),
@@ -55,9 +58,11 @@ def recipe_changes(
     metadata: list[str] | None,
     hold_out: list[str] | None,
     columns: list[str] | None,
+    drop_leaks: bool,
     changes: list[str] | None,
 ) -> dict[str, Any]:
     """What the options of `train`, `compare` and `tune` change in a recipe, by dotted key."""
     named = {"model.from": start, "training.epochs": epochs, "data.metadata": metadata, "data.hold_out": hold_out}
+    named["data.drop_leaks"] = drop_leaks
     roles = {f"data.columns.{role}": name for role, name in pairs(columns, "--column").items()}
     return {key: value for key, value in named.items() if value} | roles | settings(changes)

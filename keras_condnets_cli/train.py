@@ -19,12 +19,13 @@ def train(
     metadata: options.Metadata = None,
     hold_out: options.HoldOut = None,
     columns: options.Columns = None,
+    drop_leaks: options.DropLeaks = False,
     changes: options.Changes = None,
     mirrored: Annotated[bool, typer.Option("--mirrored", help="Use every GPU of this machine.")] = False,
     overwrite: options.Overwrite = False,
 ) -> None:
     """Train a model. Run the same command again to resume."""
-    wanted = options.recipe_changes(start, epochs, metadata, hold_out, columns, changes)
+    wanted = options.recipe_changes(start, epochs, metadata, hold_out, columns, drop_leaks, changes)
     with library():
         import keras_condnets as kc
 

@@ -2,6 +2,8 @@ import os
 from pathlib import Path
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+# The suite runs a process on each core, and its models are too small to gain from more threads.
+os.environ.setdefault("TF_NUM_INTRAOP_THREADS", "1")
 os.environ.update(NO_GCE_CHECK="true", ORT_DISABLE_TELEMETRY="1", MPLBACKEND="agg")
 
 import keras

@@ -3,15 +3,19 @@
 from collections.abc import Callable
 from typing import TypeAlias
 
+import keras
 import numpy as np
 import tensorflow as tf
 
+from keras_condnets import models
 from keras_condnets.data import Dataset
+from keras_condnets.layers import AuxiliaryNetwork
 from keras_condnets.ops.types import Tensor
-from keras_condnets.tasks import Task
+from keras_condnets.tasks import task_of
 from keras_condnets.tasks.task import Array
 from keras_condnets.training import appearance, geometry
 from keras_condnets.training.draws import Draws
+from keras_condnets.training.metadata import encode_metadata
 from keras_condnets.training.plan import Plan
 from keras_condnets.training.sampler import Sampler
 
@@ -19,11 +23,10 @@ Batch: TypeAlias = dict[str, Tensor]
 """`images` and `targets`; where the recipe calls for them, `restyled` images, `unlabelled` ones and `metadata`."""
 
 
-def batches(
-    plan: Plan, task: Task, first_step: int = 0, metadata: Callable[..., Array] | None = None
-) -> tf.data.Dataset:
-    """The run's batches from `first_step` on. `metadata(rows, centres)` gives the encoded metadata of their crops."""
-    augment, side, seed = plan.augment, plan.input_size, plan.recipe.seed
+def batches(plan: Plan, model: keras.Model, first_step: int = 0) -> tf.data.Dataset:
+    """The run's batches from `first_step` on."""
+    task, augment, side, seed = task_of(model), plan.augment, plan.input_size, plan.recipe.seed
+    metadata = _metadata_reader(plan, models.auxiliary_network(model)) if plan.recipe.model.conditional else None
     window = geometry.window_side(augment, side) if task.dense else side
 
     def reader(dataset: Dataset, labelled: bool) -> Callable[[Tensor], list[Tensor]]:
@@ -72,6 +75,25 @@ def batches(
 
     steps = tf.data.Dataset.range(first_step, plan.steps)
     return steps.map(make, num_parallel_calls=tf.data.AUTOTUNE).prefetch(2)
+
+
+def _metadata_reader(plan: Plan, network: AuxiliaryNetwork) -> Callable[[Array, Array], Array]:
+    """Gives the encoded metadata of crops, from their rows and centres. In a GeoTIFF each has its own coordinates."""
+    train = plan.splits.train
+    encoded = encode_metadata(network, train.metadata(plan.recipe.data.metadata))
+    sizes, axes = train.table[["width", "height"]].to_numpy(), ("latitude", "longitude")
+    located = [(i, column) for i, column in enumerate(network.columns) if column.name in axes and not column.categories]
+
+    def read(rows: Array, centres: Array) -> Array:
+        values = encoded.take(rows, axis=0)
+        for crop, row in enumerate(rows if located else []):
+            if place := train.locate(row, *centres[crop] * sizes[row]):
+                for i, column in located:
+                    # The range was taken from the images' centres, so a crop may lie a little outside it.
+                    values[crop, i] = np.clip(column.encode([place[axes.index(column.name)]])[0], -2, 2)
+        return values
+
+    return read
 
 
 def _with_blanks(batch: Batch, probability: float, draw: Draws) -> Batch:

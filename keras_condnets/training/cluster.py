@@ -10,7 +10,7 @@ import keras
 import tensorflow as tf
 
 from keras_condnets.errors import InputError
-from keras_condnets.ops.replicas import sum_over_replicas
+from keras_condnets.models.rewriting import Rewriter, copy_of
 
 
 @dataclass(frozen=True)
@@ -27,23 +27,24 @@ class Cluster:
         """The model to train: `model` itself on one device, or a copy on each that shares its batch statistics."""
         if self.replicas == 1:
             return model
-
-        def copy(layer: keras.Layer) -> Any:
-            config = layer.get_config()
-            return type(layer).from_config(config | {"synchronized": True} if "synchronized" in config else config)
-
         with self.strategy.scope():
-            mirrored = keras.models.clone_model(model, clone_function=copy, recursive=True)
-        mirrored.set_weights(model.get_weights())
-        return mirrored
+            return _Synchronizer().rewrite(model)
 
     def agree(self, number: int) -> bool:
         """Whether every process has the same `number`. It returns once all of them have asked."""
         if self.replicas == 1:
             return True
-        sums = self.strategy.run(tf.function(sum_over_replicas), args=(tf.constant([number, number**2], "float64"),))
-        total, squares = self.strategy.experimental_local_results(sums)[0].numpy()
+        powers = self.strategy.experimental_distribute_values_from_function(
+            lambda _: tf.constant([number, number**2], "float64")
+        )
+        total, squares = self.strategy.reduce("sum", powers, axis=None).numpy()
         return bool(total**2 == squares * self.replicas)
+
+
+class _Synchronizer(Rewriter):
+    def apply(self, layer: keras.Layer, *args: Any, **kwargs: Any) -> Any:
+        changes = {"synchronized": True} if hasattr(layer, "synchronized") else {}
+        return self.call_copy(layer, args, kwargs, lambda: copy_of(layer, **changes))
 
 
 def join_cluster(mirrored: bool = False) -> Cluster:

@@ -60,7 +60,7 @@ def fit(
         tallies = tally_dataset(predictor, plan.splits.validation)
         return selection_score(plan, predictor, tallies), tallies
 
-    stream = iter(batches(plan, predictor.task, first_step))
+    stream = iter(batches(plan, model, first_step))
     with monitor.training(plan.steps, first_step):
         for epoch in range(len(state.history), plan.epochs):
             sums: dict[str, float] = defaultdict(float)

@@ -10,6 +10,7 @@ from keras_condnets.layers import Description
 from keras_condnets.tasks import IGNORE, TASKS
 from keras_condnets.training import Recipe, appearance, geometry
 from keras_condnets.training.batches import batches
+from keras_condnets.training.building import build_model
 from keras_condnets.training.draws import Draws
 from keras_condnets.training.plan import make_plan
 from keras_condnets.training.recipe import Augment
@@ -56,7 +57,7 @@ def test_masks_move_with_their_images(discs, input_size):
     augment = {"flip": "all", "rotate": 180, "zoom": 0.3, "shear": 0.2, "shift": 0.1}
     settings = {"data": {"source": discs / "masks.csv"}, "model": {"input_size": input_size}, "augment": augment}
     plan = make_plan(Recipe.parse(settings))
-    batch = next(batches(plan, TASKS["segmentation"](plan.description)).as_numpy_iterator())
+    batch = next(batches(plan, build_model(plan)).as_numpy_iterator())
     counted = batch["targets"] != IGNORE
     assert batch["images"].shape == (8, input_size, input_size, 1)
     assert batch["targets"][counted].mean() > 0.05
@@ -87,7 +88,7 @@ def test_restyling_changes_each_image_by_itself_and_stays_in_range(key, channels
 
 def test_blank_examples_hold_nothing(discs):
     plan = make_plan(Recipe.parse({"data": {"source": discs / "masks.csv"}, "augment": {"blank": 0.5}}))
-    batch = next(batches(plan, TASKS["segmentation"](plan.description)).as_numpy_iterator())
+    batch = next(batches(plan, build_model(plan)).as_numpy_iterator())
     flat = batch["images"].std(axis=(1, 2, 3)) < 5
     assert 0 < flat.sum() < len(flat)
     np.testing.assert_array_equal((batch["targets"] == 1).any(axis=(1, 2, 3)), ~flat)
