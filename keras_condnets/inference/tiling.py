@@ -1,0 +1,132 @@
+"""Which cuts of an image a dense model must see to answer for one window of it, and how their answers join."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import product
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+
+from keras_condnets.errors import InputError
+from keras_condnets.inference.windows import Window, blocks, overlap, size_of, spans_of, whole, window_of, within
+from keras_condnets.layers import Description
+from keras_condnets.tasks.scale import Size
+from keras_condnets.tasks.task import Array
+
+Span: TypeAlias = tuple[int, int]
+Flip: TypeAlias = tuple[int, ...]
+"""The axes to reverse."""
+
+MEMORY = 900 * 2**20
+"""Bytes that the feature maps of one tile may take."""
+BLOCK = 256
+"""Default tiles are multiples of this, the side of a block in the TIFFs that are written."""
+BLENDED_TILE = 1024
+
+
+class Cut(NamedTuple):
+    window: Window
+    flip: Flip
+
+
+@dataclass(frozen=True)
+class Tiling(ABC):
+    """Cuts are placed by the whole image, never by the window asked for, so the answer does not depend on `tile`."""
+
+    tile: int
+    """The side of the part that is kept."""
+    uncut: int
+    """A side of up to this many pixels is not divided."""
+    flips: Sequence[Flip]
+
+    def tiles(self, size: Size) -> list[Window]:
+        height, width = (side if side <= self.uncut else self.tile for side in size)
+        return blocks(whole(size), (height, width))
+
+    def cuts(self, wanted: Window, size: Size) -> list[Cut]:
+        def along(axis: int, reverse: bool) -> list[Span]:
+            (start, stop), length = spans_of(wanted)[axis], size[axis]
+            if not reverse:
+                return self._spans(start, stop, length)
+            return [(length - b, length - a) for a, b in self._spans(length - stop, length - start, length)]
+
+        return [
+            Cut(window_of(spans), flip)
+            for flip in self.flips
+            for spans in product(along(0, 0 in flip), along(1, 1 in flip))
+        ]
+
+    def join(self, cuts: Sequence[Cut], outputs: Sequence[Array], wanted: Window) -> Array:
+        """The probabilities in `wanted`, from the model's output for each of `cuts`."""
+        if (found := outputs[0].shape[:2]) != (expected := size_of(cuts[0].window)):
+            raise InputError(f"Expected a model that answers at its input's size. For {expected} it gives {found}.")
+        if len(cuts) == 1:
+            return outputs[0][within(wanted, cuts[0].window)]
+        total = np.zeros((*size_of(wanted), outputs[0].shape[-1]), np.float32)
+        weight = np.zeros((*size_of(wanted), 1), np.float32)
+        rows, columns = (self._weights(side) for side in expected)
+        for (window, flip), output in zip(cuts, outputs, strict=True):
+            shared = overlap(window, wanted)
+            taken, put = within(shared, window), within(shared, wanted)
+            weights = 1.0 if rows is None or columns is None else np.outer(rows[taken[0]], columns[taken[1]])[..., None]
+            total[put] += weights * np.flip(output, flip)[taken]
+            weight[put] += weights
+        return np.divide(total, weight, out=total)
+
+    @abstractmethod
+    def _spans(self, start: int, stop: int, length: int) -> list[Span]:
+        """Along one axis of `length` pixels, the cuts that answer for `start:stop`."""
+
+    def _weights(self, side: int) -> Array | None:
+        """How much each position along a cut counts, unless all count alike."""
+        return None
+
+
+@dataclass(frozen=True)
+class Exact(Tiling):
+    """For a model of bounded reach: one cut that starts on its grid and holds all that the window's pixels see."""
+
+    grid: int
+    halo: int
+
+    def _spans(self, start: int, stop: int, length: int) -> list[Span]:
+        first, last = (start - self.halo) // self.grid * self.grid, _round_up(stop + self.halo, self.grid)
+        return [(max(0, first), min(length, last))]
+
+
+@dataclass(frozen=True)
+class Blended(Tiling):
+    """For a model with image-wide statistics: cuts of its training size that overlap by half and fade out."""
+
+    side: int
+
+    def _spans(self, start: int, stop: int, length: int) -> list[Span]:
+        side = min(self.side, length)
+        starts = [*range(0, length - side, max(1, side // 2)), length - side]
+        return [(first, first + side) for first in starts if start - side < first < stop]
+
+    def _weights(self, side: int) -> Array:
+        return np.asarray(np.sin((np.arange(side) + 0.5) * np.pi / side) ** 2, np.float32)
+
+
+def choose_tiling(description: Description, tile: int | None, flips: Sequence[Flip], bytes_per_pixel: float) -> Tiling:
+    """How to cut images for a dense model. Without `tile`, the choice weighs repeated work in the halo against memory."""
+    fitting = int(math.sqrt(MEMORY / bytes_per_pixel))
+    if (halo := description.halo) is None:
+        side = description.input_size or max(BLOCK, fitting // BLOCK * BLOCK)
+        tile = tile or max(BLENDED_TILE, 2 * side)
+        return Blended(tile, tile, flips, side)
+    if tile:
+        tile = uncut = _round_up(tile, description.grid)
+    else:
+        # Past 16 halos there is little overlap left to save. Below one, the overlap is nearly all of the work.
+        tile = min(max(1024, 16 * halo), max(fitting - 2 * halo, halo, BLOCK))
+        tile = _round_up(tile // (BLOCK // 2) * (BLOCK // 2), description.grid)
+        uncut = tile + 2 * halo
+    return Exact(tile, uncut, flips, description.grid, halo)
+
+
+def _round_up(value: int, multiple: int) -> int:
+    return -(-value // multiple) * multiple
