@@ -92,7 +92,7 @@ class Detection(Task):
 
 def move_points(points: Tensor, size: tuple[int, ...], new_size: tuple[int, ...]) -> Tensor:
     """Where `(n, 2)` points lie once their image is resized."""
-    return (points + 0.5) * np.divide(new_size, size)[::-1] - 0.5
+    return (points + 0.5) * (new_size[1] / size[1], new_size[0] / size[0]) - 0.5
 
 
 def count_matches(found: Array, truth: Array, radius: float) -> int:
