@@ -11,9 +11,9 @@ import functools
 import math
 import multiprocessing
 import os
-import resource
 import sys
 from collections.abc import Callable, Iterator
+from pathlib import Path
 
 import nsl_peers
 import tensorflow as tf
@@ -112,9 +112,14 @@ def peak_bytes(shape: Shape, size: int) -> int:
     free = (None, None, None, shape[3])
     small = nsl_peers.prepare(NeighborhoodSimilarity(size), (1, 8, 8, shape[3]), size, True, False, free)
     small()
-    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    before = high_water_mark()
     small.func(tf.random.normal(shape), tf.random.normal((*shape[:3], size**2 - 1)))
-    return (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) * 1024
+    return high_water_mark() - before
+
+
+def high_water_mark() -> int:
+    """This process's peak in bytes, on Linux. `getrusage` would give the parent's, if that is higher."""
+    return 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
 
 
 def input_and_output(shape: Shape, size: int) -> int:
