@@ -1,20 +1,28 @@
 """Comparing a model's output with a dataset's targets."""
 
-from collections.abc import Sequence
+import sys
+from collections.abc import Iterable, Sequence
 
 import numpy as np
+from rich.console import Console
+from rich.progress import track
 
 from keras_condnets.data import Dataset
 from keras_condnets.inference import Predictor
-from keras_condnets.tasks.task import Tally, Task, rows_of, stack
+from keras_condnets.tasks.scale import Size
+from keras_condnets.tasks.task import Array, Tally, Task, rows_of, stack
 from keras_condnets.zoo.cards import Scores
 
 
-def tally_dataset(predictor: Predictor, dataset: Dataset) -> Tally:
+def tally_dataset(predictor: Predictor, dataset: Dataset, progress: bool = False) -> Tally:
     """One tally for each example, stacked in the dataset's order."""
     table = dataset.table
     images = ((dataset.image(i), pixel_size) for i, pixel_size in enumerate(table["pixel_size"]))
-    outputs = zip(predictor.probabilities(images), zip(table["height"], table["width"], strict=True), strict=True)
+    outputs: Iterable[tuple[Array, Size]] = zip(
+        predictor.probabilities(images), zip(table["height"], table["width"], strict=True), strict=True
+    )
+    if progress and sys.stderr.isatty():
+        outputs = track(outputs, "Scoring", len(dataset), console=Console(stderr=True), transient=True)
     return stack([predictor.task.tally(output, dataset.target(i), size) for i, (output, size) in enumerate(outputs)])
 
 

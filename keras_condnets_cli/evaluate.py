@@ -1,0 +1,71 @@
+"""`keras-condnets evaluate`."""
+
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from keras_condnets_cli import options
+from keras_condnets_cli.terminal import library, percent, print_table, say
+
+if TYPE_CHECKING:
+    from keras_condnets.evaluation.report import Report, Summary
+
+
+def evaluate(
+    model: options.Model,
+    source: Annotated[str, typer.Argument(metavar="DATA", help="A manifest, folder, .npz file or TFDS name.")],
+    out: options.Out,
+    split: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME",
+            help="test, validation, train or all. By default test rows, or else validation, or else all.",
+        ),
+    ] = None,
+    metric: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The score that ranks domains. By default the model's own.")
+    ] = None,
+    columns: options.Columns = None,
+    changes: Annotated[
+        list[str] | None,
+        typer.Option("--set", metavar="KEY=VALUE", help="Set a data option, as in data.ignore=9. No value removes it."),
+    ] = None,
+    examples: Annotated[
+        int, typer.Option(min=0, metavar="N", help="How many of the worst images the page shows.")
+    ] = 12,
+    overwrite: options.Overwrite = False,
+) -> None:
+    """Score a model on labelled data, domain by domain."""
+    wanted = options.recipe_changes(None, None, None, None, columns, False, changes)
+    with library():
+        import keras_condnets as kc
+
+        report = kc.evaluate(
+            model, source, out, split=split, changes=wanted, metric=metric, examples=examples, overwrite=overwrite
+        )
+    _print(report)
+    say(f"Wrote {out / 'report.html'} and {out / 'report.json'}.")
+
+
+def _print(report: "Report") -> None:
+    from keras_condnets.evaluation.notes import notes
+    from keras_condnets.evaluation.wording import span, words
+
+    metric, domains = report["metric"], report["domains"]
+    others = [name for name in report["pooled"]["scores"] if name != metric]
+
+    def cells(summary: "Summary") -> list[str]:
+        scores, interval = summary["scores"], span(summary["intervals"][metric]) or "-"
+        return [f"{summary['examples']:,}", percent(scores[metric]), interval, *(percent(scores[x]) for x in others)]
+
+    flags = {True: "seen", False: "unseen", None: ""}
+    rows = [[name, flags[domain["seen"]], *cells(domain)] for name, domain in domains.items()]
+    if len(domains) > 1:
+        rows.append(["All images", "", *cells(report["pooled"])])
+    print_table(["Domain", "", "Images", words(metric), "Interval", *map(words, others)], rows, text_columns=2)
+    if len(domains) > 1 and (worst := report["worst_domain"]):
+        say(f"Worst domain: {worst}, with {words(metric)} {percent(domains[worst]['scores'][metric])}.")
+    for subject, sentence in notes(report).items():
+        say(f"{subject}: {sentence}")
+    for warning in report["warnings"]:
+        say(f"Warning: {warning}")
