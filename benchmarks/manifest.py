@@ -1,19 +1,21 @@
 """Time the check and the split of a large manifest, beside a bare `pandas.read_csv` of the same file.
 
-    python -m benchmarks.manifest [ROWS]
+    python benchmarks/manifest.py [ROWS]
 
 The rows share 1,000 small images, so the figures are those of the table and not of decoding pictures.
 """
 
 import sys
 import tempfile
+import time
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 from PIL import Image
+from timing import print_table
 
-from benchmarks.timing import milliseconds, print_table
 from keras_condnets import data
 from keras_condnets.errors import InputError
 
@@ -49,6 +51,13 @@ def refuse(path: Path) -> None:
     raise AssertionError(f"{path} should have been refused.")
 
 
+def cpu_seconds(run: Callable[[], object]) -> float:
+    """Of one call, summed over threads. A user waits for this once, so there is no warm-up."""
+    start = time.process_time()
+    run()
+    return time.process_time() - start
+
+
 def main(rows: int = 1_000_000) -> None:
     with tempfile.TemporaryDirectory() as folder:
         sound, missing = write_manifests(Path(folder), rows)
@@ -59,11 +68,11 @@ def main(rows: int = 1_000_000) -> None:
             "`load`, every file missing": lambda: refuse(missing),
             "`split`": lambda: data.split(dataset),
         }
-        times = milliseconds(runs, rounds=1)
+        times = {name: cpu_seconds(run) for name, run in runs.items()}
     bare = times["`pandas.read_csv`"]
     print_table(
-        [f"{rows:,} rows", "Seconds", "Times `read_csv`"],
-        ([name, f"{time / 1e3:.1f}", f"{time / bare:.1f}"] for name, time in times.items()),
+        [f"{rows:,} rows", "CPU seconds", "Times `read_csv`"],
+        ([name, f"{seconds:.1f}", f"{seconds / bare:.1f}"] for name, seconds in times.items()),
     )
 
 
