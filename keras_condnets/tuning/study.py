@@ -1,0 +1,196 @@
+"""A study's settings, and the runs that follow from them. docs/compare.md describes each key of `[study]`."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+from urllib.parse import quote
+
+import pydantic
+from pydantic import Field, PositiveInt
+
+from keras_condnets.data import Dataset
+from keras_condnets.errors import InputError, unknown
+from keras_condnets.training import Recipe
+from keras_condnets.training.building import build_model
+from keras_condnets.training.plan import Plan, make_plan, read_data
+from keras_condnets.training.recipe import Location, Names, TestData
+from keras_condnets.training.record import domains_seen_before
+from keras_condnets.training.settings import Settings
+from keras_condnets.tuning.experiment import Experiment, dotted, source_domains
+from keras_condnets.tuning.methods import CONDITIONINGS, PLAIN, UNCONDITIONAL_TWIN, Changes, Obstacles
+
+NEIGHBORHOOD, SEEDS_PER_TURN = 5, 1000
+_PATHS: dict[str, Any] = {
+    **dict.fromkeys(("data.source", "data.unlabelled", "model.from"), Location),
+    "test": tuple[TestData, ...],
+}
+
+
+class StudyTable(Settings):
+    seeds: PositiveInt = Field(3, le=SEEDS_PER_TURN)
+    domains: Names | None = None
+    pooled: bool = False
+    arms: dict[str, dict[str, Any]] = Field(default_factory=dict)
+    controls: dict[str, str] = Field(default_factory=dict)
+
+    @pydantic.field_validator("arms")
+    @classmethod
+    def _flat_and_anchored(cls, arms: dict[str, Changes], info: pydantic.ValidationInfo) -> dict[str, Changes]:
+        if len(arms) == 1:
+            raise ValueError("Expected two or more arms, the baseline first")
+        flat = {name: dotted(changes) for name, changes in arms.items()}
+        for changes in flat.values():
+            if "seed" in changes:
+                raise ValueError("Arms share their seeds, so none can set `seed`")
+            for key in changes.keys() & _PATHS:
+                kind: pydantic.TypeAdapter[Any] = pydantic.TypeAdapter(_PATHS[key])
+                changes[key] = kind.dump_python(
+                    kind.validate_python(changes[key], context=info.context), mode="json", exclude_none=True
+                )
+        return flat
+
+
+class Study(Experiment):
+    """A recipe and its `[study]` table."""
+
+    study: StudyTable = Field(default_factory=lambda: StudyTable.parse({}))
+
+
+@dataclass(frozen=True)
+class Job:
+    arm: str
+    turn: str
+    """The domain that is held out, or empty text if the test data is the recipe's own."""
+    seed: int
+    recipe: Recipe
+
+    def __str__(self) -> str:
+        return f"{self.arm}{f' without {self.turn}' * bool(self.turn)}, seed {self.seed}"
+
+    @property
+    def folder(self) -> str:
+        name = f"{self.arm}{f'-without-{self.turn}' * bool(self.turn)}-seed-{self.seed}"
+        return "runs/" + re.sub(r"[^\w+.-]", lambda found: quote(found[0], safe=""), name)
+
+
+class Design:
+    """Which arms run on which data. Every arm is planned and built here, so its mistakes show before training.
+
+    Attributes:
+        arms: Each one's changes to the recipe. The first is the baseline.
+        controls: For an arm, another that it must also beat for its gain to be its own.
+        turns: The domains that are held out in turn, or one empty name.
+        counted: The test domains on which the verdict rests. With none, it rests on the validation data.
+        seen: Those of them on which the starting weights were trained.
+        notes: What the user should know about the design.
+    """
+
+    def __init__(self, study: Study) -> None:
+        self.study, self.notes = study, list[str]()
+        self._datasets: dict[str, Dataset] = {}
+        # Naming metadata makes a recipe conditional, but here it is the arms that say which are.
+        self._recipe = study.recipe.updated({"model.conditional": bool(study.model.conditional)})
+        self.plain = self.plan(self._recipe.updated(PLAIN))
+        self._domains = source_domains(self.dataset(self._recipe), self.plain)
+        self.turns = self._choose_turns()
+        if study.study.pooled and self.turns[0]:
+            raise InputError("study.pooled is for fixed test data. Add study.domains = [], or name it with --hold-out.")
+        self.arms, self.controls = (study.study.arms, {}) if study.study.arms else self._default_arms()
+        self.controls |= study.study.controls
+        for name in {*self.controls, *self.controls.values()} - self.arms.keys():
+            raise unknown("arm", name, self.arms)
+        self._check_arms()
+
+    def __iter__(self) -> Iterator[Job]:
+        """Seed by seed, so that whatever has finished is paired."""
+        seeds = range(self.study.seed, self.study.seed + self.study.study.seeds)
+        return (self.job(arm, turn, seed) for seed in seeds for turn in self.turns for arm in self.arms)
+
+    def job(self, arm: str, turn: str, seed: int) -> Job:
+        # Within a turn the arms share a seed. Turns do not, so that their noise is independent.
+        own = {"data.hold_out": turn, "seed": seed + SEEDS_PER_TURN * self._domains.index(turn)} if turn else {}
+        return Job(arm, turn, seed, self._recipe.updated(self.arms[arm] | {"seed": seed} | own))
+
+    def dataset(self, recipe: Recipe) -> Dataset:
+        """Files are checked once for all the runs that read them alike."""
+        key = repr((recipe.data.model_dump(exclude={"hold_out"}), recipe.model.channels, recipe.model.start))
+        if key not in self._datasets:
+            self._datasets[key] = read_data(recipe)
+        return self._datasets[key]
+
+    def plan(self, recipe: Recipe) -> Plan:
+        return make_plan(recipe, self.dataset(recipe))
+
+    def _choose_turns(self) -> list[str]:
+        study, sources = self.study, self._domains
+        if wanted := study.study.domains:
+            if study.data.hold_out:
+                raise InputError("Give study.domains to hold domains out in turn, or --hold-out, but not both.")
+            for name in set(wanted) - set(sources):
+                raise unknown("domain with training rows", name, sources)
+            return list(dict.fromkeys(wanted))
+        if wanted is not None or study.data.hold_out or study.test or len(sources) < 2:
+            return [""]
+        if others := set(self.plain.splits.test.table["domain"]) - set(sources):
+            self.notes.append(
+                f"Domains with only test rows ({len(others)}) get no turn. Each run's card has their scores."
+            )
+        return sources
+
+    def _default_arms(self) -> tuple[dict[str, Changes], dict[str, str]]:
+        held = [{"data.hold_out": turn} if turn else {} for turn in self.turns]
+        obstacles = Obstacles.of([self.plan(self._recipe.updated(PLAIN | change)) for change in held])
+        arms, controls = {"plain": PLAIN}, dict[str, str]()
+        nsl = {"model.neighborhood": self.study.model.neighborhood or NEIGHBORHOOD, "model.conditional": False}
+        if obstacles.similarity:
+            self.notes.append(f"NSL is left out: {obstacles.similarity}, so no arm is without it.")
+        else:
+            arms["nsl"] = nsl
+        if obstacles.conditioning:
+            self.notes.append(f"CBN and CGN are left out: {obstacles.conditioning}.")
+        for kind, twin in {} if obstacles.conditioning else UNCONDITIONAL_TWIN.items():
+            if not obstacles.is_plain(twin) and obstacles.trained:
+                self.notes.append(f"{kind} also changes the trained model's statistics, and no arm has that alone.")
+            elif not obstacles.is_plain(twin):
+                arms[twin], controls[kind] = PLAIN | CONDITIONINGS[twin], twin
+            arms[kind] = PLAIN | CONDITIONINGS[kind]
+        if not obstacles.similarity and not obstacles.conditioning:
+            arms["both"], controls["both"] = nsl | {"model.conditional": True}, "nsl"
+        if len(arms) < 2:
+            raise InputError(" ".join([*self.notes, "There is nothing to compare. Start from a plain model."]))
+        return arms, controls
+
+    def _check_arms(self) -> None:
+        metrics, budgets, tested, trained, before = set(), set(), [], set(), set()
+        for arm in self.arms:
+            try:
+                for turn in self.turns:
+                    plan = self.plan(self.job(arm, turn, self.study.seed).recipe)
+                    budgets.add((turn, plan.steps, plan.batch_size))
+                build_model(plan)
+            except InputError as error:
+                raise InputError(f"In the arm {arm!r}: {error}") from None
+            metrics.add(plan.metric)
+            tested.append(
+                [domain for part in (plan.splits.test, *plan.tests) for domain in part.table["domain"].unique()]
+            )
+            trained |= set(plan.splits.train.table["domain"])
+            before |= set(domains_seen_before(plan))
+        if len(metrics) > 1:
+            raise InputError(f"The arms must share one training.metric. They have {', '.join(sorted(metrics))}.")
+        if len(budgets) > len(self.turns):
+            self.notes.append("The arms differ in their number of steps or their batch size.")
+        self.metric = metrics.pop()
+        shared = [domain for domain in dict.fromkeys(tested[0]) if all(domain in other for other in tested)]
+        unseen = self.turns if self.turns[0] else [domain for domain in shared if domain not in trained]
+        self.counted = unseen or shared
+        self.seen = [domain for domain in unseen if domain in before]
+        if not unseen:
+            data = "test data from the training domains" if shared else "the validation data that chose the weights"
+            self.notes.append(
+                f"No domain is unseen by every arm, so they are compared on {data}. That says nothing about a new "
+                "domain: name the domains with --column domain=NAME, or add [[test]] data."
+            )
+        if self.seen:
+            self.notes.append(f"The starting weights were trained on {', '.join(self.seen)}: that is not unseen data.")
