@@ -1,23 +1,90 @@
 """`keras-condnets predict`."""
 
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from keras_condnets_cli import options
 from keras_condnets_cli.terminal import library, say
 
+if TYPE_CHECKING:
+    from keras_condnets.inference import Prediction
+
 
 def predict(
-    model: options.Model,
-    inputs: Annotated[list[Path], typer.Argument(metavar="INPUT...", help="Image files or folders.")],
+    model: Annotated[
+        str, typer.Argument(metavar="MODEL", help="A zoo name, a run folder, a .keras file or a served model's URL.")
+    ],
+    inputs: Annotated[list[str], typer.Argument(metavar="INPUT...", help="Image files, folders or glob patterns.")],
     out: options.Out,
+    tile: Annotated[
+        int | None, typer.Option(metavar="N", min=16, help="The side of the part of each tile that is kept.")
+    ] = None,
+    pixel_size: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="As in 0.3 (metres), 30cm, 0.5um or 40x. Overrides the files'.")
+    ] = None,
+    bands: Annotated[str | None, typer.Option(metavar="4,3,2", help="The bands to use, counted from 1.")] = None,
+    value_range: Annotated[
+        str | None, typer.Option(metavar="BLACK,WHITE", help="The values that stand for black and white.")
+    ] = None,
+    flips: Annotated[bool, typer.Option("--flips", help="Average over four mirror images.")] = False,
+    patches: Annotated[
+        bool | None,
+        typer.Option("--patches/--whole", help="Whether a classifier maps an image or labels it. By default, by size."),
+    ] = None,
+    probabilities: Annotated[bool, typer.Option("--probabilities", help="Write probability maps too.")] = False,
+    overlay: Annotated[bool, typer.Option("--overlay", help="Write a picture of each answer on its image.")] = False,
+    geojson: Annotated[bool, typer.Option("--geojson", help="Write outlines or points as GeoJSON too.")] = False,
+    timeout: Annotated[float, typer.Option(metavar="SECONDS", help="How long to wait for a server's reply.")] = 60,
     overwrite: options.Overwrite = False,
 ) -> None:
-    """Run a model on images."""
+    """Run a model on images of any size. Run the same command again to carry on."""
+    chosen_bands, chosen_range = _numbers(bands, int, "--bands"), _numbers(value_range, float, "--value-range")
     with library():
         import keras_condnets as kc
 
-        results = kc.predict(model, inputs, out, overwrite)
-    say(f"Wrote {len(results)} predictions to {out / 'predictions.csv'}")
+        served = "://" in model and kc.serving.is_server_url(model)
+        try:
+            results = kc.predict(
+                kc.serving.connect(model, timeout=timeout) if served else model,
+                inputs,
+                out,
+                tile=tile,
+                pixel_size=pixel_size,
+                bands=chosen_bands,
+                value_range=chosen_range,
+                flips=flips,
+                patches=patches,
+                probabilities=probabilities,
+                overlay=overlay,
+                geojson=geojson,
+                overwrite=overwrite,
+                verbose=True,
+            )
+        except kc.inference.FailedImagesError as error:
+            _summarize(error.results, out)
+            raise
+    _summarize(results, out)
+
+
+def _numbers(text: str | None, kind: Callable[[str], float], option: str) -> Any:
+    try:
+        return None if text is None else tuple(map(kind, text.replace(",", " ").split()))
+    except ValueError:
+        raise typer.BadParameter(f"expected numbers between commas, received {text!r}", param_hint=option) from None
+
+
+def _summarize(results: Sequence["Prediction"], out: Path) -> None:
+    if labels := sum(result.label is not None for result in results):
+        say(f"{_images(labels)} labelled in {out / 'predictions.csv'}")
+    if written := [result for result in results if result.files]:
+        first = ", ".join(str(path) for path in written[0].files.values())
+        say(f"{_images(len(written))} done: {first}{', ...' if len(written) > 1 else ''}")
+    if kept := sum(result.kept for result in results):
+        say(f"An earlier run had already done {_images(kept)}, with the same model, options and pixels.")
+
+
+def _images(count: int) -> str:
+    return f"{count:,} image{'s' if count > 1 else ''}"

@@ -1,6 +1,8 @@
-"""Running a model on the user's images."""
+"""Running a model on the user's images, whatever their size."""
 
-from keras_condnets.inference.job import Prediction, predict
+from keras_condnets.inference.interface import predict
+from keras_condnets.inference.networks import Network
 from keras_condnets.inference.predictor import Predictor
+from keras_condnets.inference.results import FailedImagesError, Prediction
 
-__all__ = ["Prediction", "Predictor", "predict"]
+__all__ = ["FailedImagesError", "Network", "Prediction", "Predictor", "predict"]

@@ -81,14 +81,17 @@ def with_points(pixels: Array, points: Array, size: Size) -> Image.Image:
     return shown
 
 
-def with_patches(pixels: Array, probabilities: Array, classes: Array) -> Image.Image:
-    """Of two classes, the second's probability from blue through yellow to red. Of more, each class in its colour."""
-    if probabilities.shape[-1] == 2:
-        second = np.nan_to_num(probabilities[..., 1])
-        colors = np.stack([np.interp(second, [0, 0.5, 1], band) for band in zip(*_HEAT, strict=True)], axis=-1)
+def with_patches(pixels: Array, last: Array, classes: Array, count: int) -> Image.Image:
+    """Of two classes, the `last` one's probability from blue through yellow to red. Of more, each in its colour.
+
+    `last` and `classes` have a value for each pixel. A negative class is left clear.
+    """
+    if count == 2:
+        bands = [np.interp(np.nan_to_num(last), [0, 0.5, 1], band) for band in zip(*_HEAT, strict=True)]
+        colors = np.stack(bands, axis=-1)
     else:
-        colors = palette()[np.minimum(classes, IGNORE - 1) + 1]
-    return _tinted(pixels, colors, (classes != IGNORE) * 0.55)
+        colors = palette()[classes % (IGNORE - 1) + 1]
+    return _tinted(pixels, colors, (classes >= 0) * 0.55)
 
 
 def _tinted(pixels: Array, colors: Array, opacity: Array) -> Image.Image:

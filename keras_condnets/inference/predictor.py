@@ -65,8 +65,8 @@ class Predictor:
         if (ratio := pixel_size / wanted) > COARSEST or ratio < 1 / FINEST:
             raise InputError(
                 f"Its pixels of {pixel_size:.3g} m are {max(ratio, 1 / ratio):,.0f} times "
-                f"{'larger' if ratio > 1 else 'smaller'} than the {wanted:.3g} m that the model works at, and the limit "
-                f"is {COARSEST if ratio > 1 else FINEST}. If that size is wrong, give the true one with --pixel-size."
+                f"{'larger' if ratio > 1 else 'smaller'} than the {wanted:.3g} m that the model works at. The limit is "
+                f"{COARSEST if ratio > 1 else FINEST}. If their size is wrong, give the true one with --pixel-size."
             )
 
     def classify(self, images: Iterable[Array], take: Callable[[Array], None]) -> Step:

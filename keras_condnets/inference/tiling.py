@@ -112,7 +112,7 @@ class Blended(Tiling):
 
 
 def choose_tiling(description: Description, tile: int | None, flips: Sequence[Flip], bytes_per_pixel: float) -> Tiling:
-    """How to cut images for a dense model. Without `tile`, the choice weighs repeated work in the halo against memory."""
+    """How to cut images for a dense model. The default tile weighs repeated work in the halo against memory."""
     fitting = int(math.sqrt(MEMORY / bytes_per_pixel))
     if (halo := description.halo) is None:
         side = description.input_size or max(BLOCK, fitting // BLOCK * BLOCK)

@@ -1,0 +1,153 @@
+"""From what the user names to a list of images, each with a name of its own for its results."""
+
+import glob
+import os
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from itertools import count
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+from PIL import Image
+
+from keras_condnets import data
+from keras_condnets.data.images import IMAGE_SUFFIXES, find_files, naming
+from keras_condnets.data.pixels import ValueRange
+from keras_condnets.errors import InputError
+from keras_condnets.files import PathLike
+from keras_condnets.tasks.task import Array
+
+Inputs: TypeAlias = PathLike | Array | Image.Image | Iterable[PathLike | Array | Image.Image]
+
+SLIDE_SUFFIXES = frozenset({".svs", ".ndpi", ".scn", ".bif"})
+SUFFIXES = IMAGE_SUFFIXES | SLIDE_SUFFIXES
+TABLE = "predictions"
+EXTRAS = ("overlay", "probabilities")
+"""Results named `<name>.<extra>.<suffix>`, which another image's name must not lead to."""
+
+
+@dataclass(frozen=True, eq=False)
+class Item:
+    """One image: a file, a page of one, or an array."""
+
+    name: str
+    """The path of its results in the output folder, without a suffix."""
+    path: Path | None = None
+    page: int | None = None
+    """Counted from 0, in a stack."""
+    array: Array | None = None
+    batch_range: ValueRange | None = None
+    """Black and white in the batch that the array is a part of."""
+
+    def __str__(self) -> str:
+        return f"{self.path or self.name}{'' if self.page is None else f'#{self.page + 1}'}"
+
+
+def is_single(inputs: Inputs) -> bool:
+    """Whether `inputs` names one image rather than a collection, which may happen to hold one."""
+    if isinstance(inputs, str | os.PathLike):
+        return Path(inputs).expanduser().is_file()
+    return isinstance(inputs, Image.Image) or getattr(inputs, "ndim", None) in (2, 3)
+
+
+def list_items(inputs: Inputs, is_result: Callable[[Path], bool]) -> list[Item]:
+    """The images, each once and in the order given. Folders and patterns leave out files for which `is_result`."""
+    alone = isinstance(inputs, str | os.PathLike | Image.Image) or _is_array(inputs) or not isinstance(inputs, Iterable)
+    given: list[Any] = [inputs] if alone else list(inputs)  # type: ignore[arg-type]
+    found: dict[object, Item] = {}
+    for one in given:
+        for item in _files(one, is_result) if isinstance(one, str | os.PathLike) else _arrays(one):
+            key = os.path.abspath(item.path) if item.path else len(found)  # noqa: PTH100  A link keeps its own name.
+            found.setdefault(key, item if item.path else replace(item, name=f"image{len(found)}"))
+    if not found:
+        raise InputError("Expected one or more images. Received none.")
+    return _named([page for item in found.values() for page in _pages(item)])
+
+
+def _is_array(value: object) -> bool:
+    return hasattr(value, "__array__") and np.asarray(value).dtype.kind not in "OU"
+
+
+def _arrays(value: Any) -> Iterator[Item]:
+    if isinstance(value, Image.Image) and value.mode not in ("L", "RGB", "I", "I;16", "F"):
+        value = value.convert("RGB")
+    array = np.asanyarray(value)
+    if array.ndim not in (2, 3, 4) or array.dtype.kind not in "buif":
+        raise InputError(
+            "Expected a path, or an array of shape (height, width), (height, width, channels) or (images, height, "
+            f"width, channels). Received: {type(value).__name__} of shape {array.shape} and type {array.dtype}"
+        )
+    if array.ndim < 4:
+        yield Item("", array=array)
+    else:
+        shared = None if array.dtype in (np.uint8, bool) else data.full_scale(np.ma.compressed(array))
+        yield from (Item("", array=image, batch_range=shared) for image in array)
+
+
+def _files(given: PathLike, is_result: Callable[[Path], bool]) -> list[Item]:
+    path = Path(given).expanduser()
+    if path.is_dir():
+        items = _folder(path, path)
+    elif path.exists() or not (magic := [i for i, part in enumerate(path.parts) if glob.escape(part) != part]):
+        return [Item(path.stem, path)]
+    else:
+        root, items = Path(*path.parts[: magic[0]]), []
+        for match in map(Path, sorted(glob.glob(str(path), recursive=True))):  # noqa: PTH207  It may be absolute.
+            if match.is_dir():
+                items += _folder(match, root)
+            elif match.suffix.lower() in SUFFIXES:
+                items.append(Item(match.stem, match))
+    if not (items := [item for item in items if item.path and not is_result(item.path)]):
+        raise InputError(f"No images in {given}. Expected files that end in {', '.join(sorted(SUFFIXES))}.")
+    return items
+
+
+def _folder(folder: Path, root: Path) -> list[Item]:
+    files = find_files(folder, SUFFIXES)
+    return [Item(_inside(file.relative_to(root).with_name(file.stem).parts), file) for file in files]
+
+
+def _inside(parts: Iterable[str]) -> str:
+    """A relative path that cannot lead out of the output folder."""
+    return "/".join(part for part in parts if part.strip("."))
+
+
+def _pages(item: Item) -> list[Item]:
+    pages = 1
+    if item.path and item.path.suffix.lower() in (".tif", ".tiff"):
+        # A file that does not open is reported in its turn.
+        with suppress(InputError), naming(item.path), data.open_raster(item.path) as raster:
+            pages = data.count_pages(raster)
+    if pages == 1:
+        return [item]
+    return [replace(item, name=f"{item.name}_page{page + 1:04}", page=page) for page in range(pages)]
+
+
+def _named(items: list[Item]) -> list[Item]:
+    """Names that differ even where letter case does not count. All that share a stem get a longer one."""
+    spellings = [_spellings(item) for item in items]
+    uses = Counter(key for names in spellings for key in {name.casefold() for name in names})
+    uses.update([TABLE, *(f"{item.name}.{extra}".casefold() for item in items for extra in EXTRAS)])
+    numbers = count(1)
+
+    def unique(item: Item, names: list[str]) -> Item:
+        name = next((name for name in names if uses[name.casefold()] == 1), None)
+        while name is None or (name not in names and name.casefold() in uses):
+            name = f"{item.name}_{next(numbers)}"
+        return item if name == item.name else replace(item, name=name)
+
+    return list(map(unique, items, spellings))
+
+
+def _spellings(item: Item) -> list[str]:
+    """The names that an image may get, the shortest first."""
+    if item.path is None:
+        return [item.name]
+    *folders, _ = Path(os.path.abspath(item.path)).parts[1:]  # noqa: PTH100
+    stem = item.name.rpartition("/")[2]
+    depths = range(item.name.count("/"), len(folders) + 1)
+    places = [_inside([*folders[len(folders) - depth :], stem]) for depth in depths]
+    return [name for place in places for name in (place, f"{place}_{item.path.suffix[1:]}")] or [item.name]
