@@ -11,8 +11,8 @@ Array: TypeAlias = NDArray[Any]
 ValueRange: TypeAlias = tuple[float, float]
 
 MAX_CHANNELS = 16
-_SENSOR_BITS = (8, 10, 11, 12, 14, 16)
-_LUMA = np.array([0.299, 0.587, 0.114], np.float32)
+SENSOR_BITS = (8, 10, 11, 12, 14, 16)
+LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 
 
 def full_scale(samples: Array) -> ValueRange:
@@ -33,7 +33,7 @@ def full_scale(samples: Array) -> ValueRange:
         return low, max(high, low + (1 if floating else 255))
     if floating and high < 2:  # Reflectances and resampled images overshoot 1 a little.
         return 0.0, max(high, 1.0)
-    return 0.0, next((2.0**bits - 1 for bits in _SENSOR_BITS if high <= 2**bits - 1), high)
+    return 0.0, next((2.0**bits - 1 for bits in SENSOR_BITS if high <= 2**bits - 1), high)
 
 
 def rescale(samples: Array, value_range: ValueRange | None = None) -> Array:
@@ -70,7 +70,7 @@ def adapt_channels(pixels: Array, channels: int | None) -> Array:
     if channels == 3:
         return np.repeat(pixels, 3, axis=-1)
     # Not a matrix product, whose rounding depends on the shape: a window must give what the whole image gives.
-    luma = sum(pixels[..., [band]] * weight for band, weight in enumerate(_LUMA))
+    luma = sum(pixels[..., [band]] * weight for band, weight in enumerate(LUMA))
     return np.asarray(np.rint(luma) if pixels.dtype == np.uint8 else np.minimum(luma, 255), pixels.dtype)
 
 

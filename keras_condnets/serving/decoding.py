@@ -8,7 +8,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from keras_condnets.data.pixels import _LUMA, _SENSOR_BITS
+from keras_condnets.data.pixels import LUMA, SENSOR_BITS
 from keras_condnets.ops.types import Tensor
 from keras_condnets.serving.refusals import only_if, within_limit
 
@@ -64,7 +64,7 @@ def decode(file: Tensor, channels: int, max_pixels: int) -> Tensor:
     rgb.set_shape((None, None, 3))
     if channels == 3:
         return rgb
-    luma = sum(rgb[..., band : band + 1] * weight for band, weight in enumerate(_LUMA))
+    luma = sum(rgb[..., band : band + 1] * weight for band, weight in enumerate(LUMA))
     return tf.cond(is_deep, lambda: tf.minimum(luma, 255), lambda: tf.round(luma))
 
 
@@ -74,7 +74,7 @@ def _eight_bits(samples: Tensor) -> tuple[Tensor, bool]:
 
 def _from_sensor_depth(samples: Tensor) -> Tensor:
     """As in `data.full_scale`, white is the top of the smallest sensor depth that holds every sample."""
-    samples, tops = tf.cast(samples, "float32"), tf.constant([2.0**bits - 1 for bits in _SENSOR_BITS])
+    samples, tops = tf.cast(samples, "float32"), tf.constant([2.0**bits - 1 for bits in SENSOR_BITS])
     white = tf.reduce_min(tf.where(tops >= tf.reduce_max(samples), tops, tops[-1]))
     return tf.minimum(samples * (255 / white), 255)
 
