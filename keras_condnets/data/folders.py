@@ -90,8 +90,6 @@ def _folder_roles(names: Iterable[str], options: DataOptions) -> dict[str, str]:
             raise InputError(f"A folder has no column {name!r}. To give each image a {role}, write a CSV manifest.")
     keys = {name: column_key(name) for name in sorted(names)}
     chosen = {role: column_key(name) for role, name in options.columns.items() if role in _FOLDER_NAMES}
-    if "1st_manual" in keys.values():  # As in DRIVE, whose `mask` folder holds the field of view.
-        chosen = {"mask": "1st_manual"} | ({"fov": "mask"} if "mask" in keys.values() else {}) | chosen
     for key in chosen.values():
         if key and key not in keys.values():
             raise unknown("folder", key, keys)

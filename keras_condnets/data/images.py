@@ -1,8 +1,10 @@
 """Finding and decoding image files. Pillow reads pictures; GDAL reads TIFFs and colour of more than 8 bits."""
 
+import gzip
 import os
 import re
 import struct
+import zlib
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -25,6 +27,11 @@ _JUNK = re.compile(r"\..*|__MACOSX|@eaDir|\$RECYCLE\.BIN|~\$.*")
 _TOO_LARGE = f"The limit for an image read whole is {MAX_PIXELS:,} pixels. Cut it into tiles."
 
 
+def is_litter(name: str) -> bool:
+    """Whether a file or folder of this name is hidden, or is one that operating systems leave behind."""
+    return bool(_JUNK.fullmatch(name))
+
+
 def find_files(folder: PathLike, suffixes: Collection[str]) -> list[Path]:
     """The files under `folder` with one of the lower-case `suffixes`, sorted, without hidden files and folders."""
     if not Path(folder).is_dir():
@@ -37,7 +44,7 @@ def find_files(folder: PathLike, suffixes: Collection[str]) -> list[Path]:
             entries = sorted(os.scandir(parent), key=lambda entry: entry.name)
         for entry in entries:
             path = parent / entry.name
-            if _JUNK.fullmatch(entry.name):
+            if is_litter(entry.name):
                 continue
             if entry.is_dir():
                 yield from walk(path, ancestors | {real})
@@ -75,7 +82,7 @@ def naming(path: PathLike) -> Iterator[None]:
         raise InputError(f"{path}: {_TOO_LARGE}") from error
     except UnicodeDecodeError as error:
         raise InputError(f"{path}: Not UTF-8 text. Save it as UTF-8 (in Excel, as 'CSV UTF-8').") from error
-    except (OSError, ValueError, SyntaxError, EOFError, struct.error) as error:  # Pillow uses all of these.
+    except (OSError, ValueError, SyntaxError, EOFError, struct.error, zlib.error) as error:  # Decoders use them all.
         reason = getattr(error, "strerror", None) or error.__cause__ or error
         raise InputError(f"{path}: Cannot be read: {str(reason).rstrip('.')}.") from error
 
@@ -121,7 +128,7 @@ def _whole_raster(path: PathLike, page: int | None = None) -> Iterator[Raster]:
 
 
 def _upright_picture(path: PathLike) -> Image.Image:
-    with Path(path).open("rb") as file:
+    with gzip.open(path) if Path(path).suffix.lower() == ".gz" else Path(path).open("rb") as file:
         picture = Image.open(file, formats=_FORMATS)
         _check_size(*picture.size)
         picture.load()

@@ -39,6 +39,16 @@ _exists = os.path.exists  # `Path.exists` is several times slower, and raises on
 
 
 @dataclass(frozen=True)
+class OnDemand:
+    """Stands for a stack of arrays, each of which is made only when it is asked for."""
+
+    make: Callable[[int], Array]
+
+    def __getitem__(self, row: int) -> Array:
+        return self.make(int(row))
+
+
+@dataclass(frozen=True)
 class Listing:
     """Examples that have been found but not yet checked. A reader for a new layout only has to return one of these.
 
@@ -48,15 +58,15 @@ class Listing:
             holds the numbers by which messages name the rows.
         problems: What is wrong so far.
         root: The folder that paths in the table start from.
-        arrays: For a role whose content is in memory (`image`, `mask`), that content by row number. Images are
-            HWC pixels in 0..255 already. The role's column then holds a different name for each row.
+        arrays: For a role whose content is in no file (`image`, `mask`, `fov`), that content by row number. Images
+            are HWC pixels in 0..255 already. The role's column then holds a different name for each row.
     """
 
     name: str
     table: pd.DataFrame
     problems: Problems
     root: Path = Path()
-    arrays: Mapping[str, Sequence[Array] | Array] = field(default_factory=dict)
+    arrays: Mapping[str, Sequence[Array] | Array | OnDemand] = field(default_factory=dict)
 
     def path(self, written: str) -> Path:
         """The file that a cell names. Windows and macOS spell paths in ways that other systems do not find."""

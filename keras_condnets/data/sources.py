@@ -14,6 +14,7 @@ from keras_condnets.data.dataset import Dataset, Pictures, Targets
 from keras_condnets.data.folders import list_folder
 from keras_condnets.data.images import IMAGE_SUFFIXES, find_images, relative_names
 from keras_condnets.data.labels import read_labels
+from keras_condnets.data.layouts import list_published
 from keras_condnets.data.links import report_divided_groups
 from keras_condnets.data.listing import Listing, tidy
 from keras_condnets.data.manifests import MANIFEST_SUFFIXES, is_manifest, list_manifest
@@ -116,6 +117,8 @@ def _list(path: Path, options: DataOptions, list_files: Callable[[Path, DataOpti
             raise InputError(f"{path} holds several manifests. Name one: {', '.join(map(str, tables))}.")
         if tables:
             return list_manifest(tables[0], options)
+        if published := list_published(path, options, labelled=list_files is list_folder):
+            return published
         archives = [file for file in files if file.suffix.lower() == ".npz"]
         if archives and not find_images(path):
             return list_archives(path.resolve().name, archives, options)
