@@ -95,7 +95,7 @@ class Mask(Dense):
             self._objects_path = self.draft()
             self._objects = self.open_files.enter_context(formats.mask_tiff(self._objects_path, size, ()))
         if self._shown is not None:
-            self._small_mask = np.empty(self._shown.shape[:2], np.uint8)
+            self._small_mask: Array = np.empty(self._shown.shape[:2], np.uint8)
 
     def _decide(self, block: Window, valid: Array | None) -> None:
         mask = self.task.decide(self._probabilities(block)).astype(np.uint8)

@@ -32,7 +32,8 @@ class TiffCanvas:
 def _tiff(path: Path, size: Size, anchors: dict[str, Any] | None, **profile: Any) -> Iterator[Any]:
     import rasterio
 
-    layout = {"tiled": True, "blockxsize": BLOCK, "blockysize": BLOCK, "compress": "deflate", "bigtiff": "if_safer"}
+    layout: dict[str, Any] = {"tiled": True, "blockxsize": BLOCK, "blockysize": BLOCK, "bigtiff": "if_safer"}
+    layout |= {"compress": "deflate", "zlevel": 2}
     height, width = size
     with rasterio.open(path, "w", "GTiff", width, height, **layout, **(anchors or {}), **profile) as raster:
         yield raster
@@ -85,7 +86,7 @@ def read_mask(path: Path) -> Array:
 
 def read_bands(path: Path) -> Array:
     with data.open_raster(path) as raster:
-        return np.moveaxis(raster.read(), 0, -1)
+        return np.moveaxis(np.asarray(raster.read()), 0, -1)
 
 
 def write_table(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

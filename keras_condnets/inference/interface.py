@@ -20,9 +20,7 @@ from keras_condnets.inference.networks import Network, fingerprint
 from keras_condnets.inference.predictor import Predictor
 from keras_condnets.inference.reading import Reading, recipe_data
 from keras_condnets.inference.results import FailedImagesError
-
-GDAL_CACHE = 320 * 2**20
-"""Bytes of decoded blocks: a row of tiles, of a wide file stored in strips. GDAL would take 5% of the machine."""
+from keras_condnets.inference.sources import small_block_cache
 
 
 def predict(
@@ -72,8 +70,6 @@ def predict(
     Raises:
         FailedImagesError: At the end, if some images could not be done. The others are written, and in its `results`.
     """
-    import rasterio
-
     metres = None if pixel_size is None else data.parse_pixel_size(pixel_size)
     wishes = {"probabilities": probabilities, "overlay": overlay, "geojson": geojson}
     if out is None and (overlay or geojson):
@@ -96,7 +92,7 @@ def predict(
     bar = Progress(*columns, console=Console(stderr=True), transient=True, disable=not verbose, refresh_per_second=2)
     advance = partial(bar.advance, bar.add_task("predicting", total=len(items)))
     job = Job(predictor, reading, [kind for kind, wanted in wishes.items() if wanted], patches, folder, advance)
-    with bar, rasterio.Env(GDAL_CACHEMAX=GDAL_CACHE):
+    with bar, small_block_cache():
         job.run(items)
     results = list(job.results.values())
     if job.failures:

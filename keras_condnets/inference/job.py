@@ -164,4 +164,4 @@ def _content(path: Path) -> str:
 
 def _array_content(item: Item) -> str:
     array = np.asanyarray(item.array)
-    return f"{digest(np.ma.getdata(array), np.ma.getmask(array)):x} {array.dtype} {item.batch_range}"
+    return f"{digest(np.ma.getdata(array), np.asarray(np.ma.getmask(array))):x} {array.dtype} {item.batch_range}"

@@ -10,11 +10,12 @@ import tensorflow as tf
 
 from keras_condnets import zoo
 from keras_condnets.errors import InputError
-from keras_condnets.layers import Description, PadToGrid
+from keras_condnets.layers import CropLike, Description, PadToGrid
 from keras_condnets.models import describe
 from keras_condnets.models.description import all_layers
 from keras_condnets.models.reach import reaches
 from keras_condnets.models.rewriting import graph_of
+from keras_condnets.ops.types import Tensor
 from keras_condnets.tasks.task import Array
 
 TYPICAL_BYTES_PER_PIXEL = 512
@@ -37,29 +38,32 @@ class Network(Protocol):
 
 
 class KerasNetwork:
-    """Traces the model once and reads its current weights on every call, so it can follow a model in training."""
+    """Traces the model once and reads its current weights on every call, so it can follow a model in training.
+
+    Attributes:
+        spec: What `forward` takes.
+        forward: The traced model. A dense one from elsewhere gets images padded to the size or grid that it needs.
+    """
 
     def __init__(self, model: keras.Model) -> None:
         self.model, self.description = model, describe(model)
-        _, self._side, width, self.channels = model.inputs[0].shape
-        if self._side != width:
-            raise InputError(f"Expected a model whose input is square or of any size. Received: {self._side} x {width}")
-        self._dense = len(model.outputs[0].shape) == 4
-        pads_itself = any(isinstance(layer, PadToGrid) for layer in all_layers(model))
-        self._multiple = self._side or (1 if pads_itself else self.description.grid)
-        side = None if self._dense else self.description.input_size
-        signature = tf.TensorSpec((None, side, side, self.channels), "float32")
-        forward = tf.function(lambda images: tf.cast(model(images, training=False), "float32"))
-        self._forward = forward.get_concrete_function(signature)
+        _, height, width, self.channels = model.inputs[0].shape
+        if height != width:
+            raise InputError(f"Expected a model whose input is square or of any size. Received: {height} x {width}")
+        dense = len(model.outputs[0].shape) == 4
+        pads = dense and not any(isinstance(layer, PadToGrid) for layer in all_layers(model))
+        pad, crop = PadToGrid(height or self.description.grid, dtype="float32"), CropLike(dtype="float32")
+
+        def forward(images: Tensor) -> Tensor:
+            outputs = tf.cast(model(pad(images) if pads else images, training=False), "float32")
+            return crop([outputs, images]) if pads else outputs
+
+        side = None if dense else self.description.input_size
+        self.spec = tf.TensorSpec((None, side, side, self.channels), "float32")
+        self.forward = tf.function(forward).get_concrete_function(self.spec)
 
     def __call__(self, images: Array) -> Array:
-        if not self._dense:
-            return np.asarray(self._forward(tf.constant(images)))
-        _, height, width, _ = images.shape
-        below, beside = -height % self._multiple, -width % self._multiple
-        if below or beside:
-            images = np.pad(images, [(0, 0), (0, below), (0, beside), (0, 0)], mode="edge")
-        return np.asarray(self._forward(tf.constant(images)))[:, :height, :width]
+        return np.asarray(self.forward(tf.constant(images)))
 
 
 def as_network(model: zoo.ModelLike | Network) -> Network:
@@ -79,14 +83,14 @@ def bytes_per_pixel(network: Network) -> float:
 
 
 def fingerprint(network: Network) -> str:
-    """A digest that changes with the model: of its description, its answer to a fixed image and any weights at hand.
+    """A digest that changes with the model: of its description, its weights and its answer to a fixed image.
 
-    The answer stands for what cannot be read: a graph apart from the names in it, or a model on a server.
+    The answer stands for the graph, whatever the names in it. A `Network` may vouch for its weights in `fingerprint`.
     """
     side = network.description.input_size or 64
     probe = np.random.default_rng(0).uniform(0, 255, (1, side, side, network.channels)).astype(np.float32)
     weights: Iterable[Array] = network.model.get_weights() if isinstance(network, KerasNetwork) else []
-    state = hashlib.sha256(repr(network.description).encode())
+    state = hashlib.sha256(repr((network.description, getattr(network, "fingerprint", None))).encode())
     for array in (network(probe), *weights):
         state.update(np.asarray(array).tobytes())
     return state.hexdigest()

@@ -16,7 +16,7 @@ from keras_condnets.data.rasters import Raster
 from keras_condnets.errors import InputError, import_extra
 from keras_condnets.inference.inputs import SLIDE_SUFFIXES, Item
 from keras_condnets.inference.reading import Reading
-from keras_condnets.inference.resampling import resampled
+from keras_condnets.inference.resampling import READ_SIDE, resampled
 from keras_condnets.inference.windows import Reader, Window, size_of, spans_of
 from keras_condnets.tasks.scale import SAME_SCALE, Size
 from keras_condnets.tasks.task import Array
@@ -24,6 +24,9 @@ from keras_condnets.tasks.task import Array
 MAX_PIXELS = 10**11
 MICROSCOPIC = 20e-6
 """Metres per pixel below which a TIFF's resolution is a measurement. Above, it is a print size, such as 72 dpi."""
+LEAST_CACHE, MOST_CACHE = 64 * 2**20, 4 * 2**30
+"""Bytes of decoded blocks that GDAL may keep."""
+_CACHE = "GDAL_CACHEMAX"
 _RESOLUTION_UNITS = {"2": 0.0254, "3": 0.01}
 
 
@@ -83,6 +86,22 @@ class RasterSource(Source):
         valid = self._pixels.valid(spans_of(window))
         return None if valid.all() else valid
 
+    def at(self, size: Size) -> Reader:
+        from rasterio.env import get_gdal_config, set_gdal_config
+
+        raster, read = self._pixels.raster, super().at(size)
+        row_bytes = raster.width * raster.count * np.dtype(raster.dtypes[0]).itemsize
+
+        def read_strips(window: Window) -> Array:
+            """A strip is as wide as the file. Unless it stays in the cache, every tile along it decodes it again."""
+            height, width = size_of(window)
+            rows = min(height * self.size[0] // size[0], self.size[0] if width < size[1] else READ_SIDE)
+            needed = min(LEAST_CACHE + rows * row_bytes, MOST_CACHE)
+            set_gdal_config(_CACHE, max(needed, get_gdal_config(_CACHE)))
+            return read(window)
+
+        return read if _is_tiled(raster) else read_strips
+
 
 class SlideSource(Source):
     """A whole-slide image, read from the smallest level of its pyramid that has the detail asked for."""
@@ -105,6 +124,19 @@ class SlideSource(Source):
     def at(self, size: Size) -> Reader:
         level = self._slide.get_best_level_for_downsample(self.size[1] / size[1] * (1 + SAME_SCALE))
         return resampled(lambda window: self.read(window, level), self._slide.level_dimensions[level][::-1], size)
+
+
+@contextmanager
+def small_block_cache() -> Iterator[None]:
+    """Left alone, GDAL fills 5% of the machine's memory with blocks that are never read again."""
+    from rasterio.env import get_gdal_config, set_gdal_config
+
+    before = get_gdal_config(_CACHE)
+    set_gdal_config(_CACHE, LEAST_CACHE)
+    try:
+        yield
+    finally:
+        set_gdal_config(_CACHE, before)
 
 
 @contextmanager
@@ -140,12 +172,15 @@ def _slide(path: Path) -> Iterator[Any]:
         raise InputError(f"OpenSlide cannot read it: {error}.") from error
 
 
+def _is_tiled(raster: Raster) -> bool:
+    return bool(raster.block_shapes[0][1] != raster.width)
+
+
 def _is_pyramid(raster: Raster) -> bool:
     """Whether this is a tiled colour TIFF with smaller copies of itself inside, and not a map."""
-    tiled = raster.block_shapes[0][1] < raster.width
     levels = (raster.overviews(1) and len(raster.files) == 1) or raster.tags(ns="SUBDATASETS")
     colour = raster.dtypes[0] == "uint8" and (raster.count == 3 or (raster.count == 4 and data.alpha_band(raster)))
-    return bool(tiled and levels and colour and not _anchors(raster))
+    return bool(_is_tiled(raster) and levels and colour and not _anchors(raster))
 
 
 def _anchors(raster: Raster) -> dict[str, Any] | None:
@@ -193,7 +228,7 @@ def _from_samples(samples: Array, reading: Reading, batch_range: ValueRange | No
         samples = samples[..., band_indices(tuple(reading.bands), samples.shape[-1])]
     value_range = reading.range_for(samples.dtype) or batch_range
     if samples.dtype.kind == "f" or np.ma.is_masked(samples):
-        valid = (~np.ma.getmaskarray(samples) & np.isfinite(np.ma.getdata(samples))).any(axis=-1)
+        valid = np.asarray((~np.ma.getmaskarray(samples) & np.isfinite(np.ma.getdata(samples))).any(axis=-1))
         if samples.dtype != np.uint8:
             value_range = value_range or data.full_scale(np.ma.compressed(samples))
     return ArraySource(data.as_pixels(samples, channels=reading.channels, value_range=value_range), valid)

@@ -19,7 +19,7 @@ Span: TypeAlias = tuple[int, int]
 Flip: TypeAlias = tuple[int, ...]
 """The axes to reverse."""
 
-MEMORY = 900 * 2**20
+MEMORY = 850 * 2**20
 """Bytes that the feature maps of one tile may take."""
 BLOCK = 256
 """Default tiles are multiples of this, the side of a block in the TIFFs that are written."""

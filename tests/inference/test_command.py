@@ -43,5 +43,5 @@ def test_a_run_reads_bands_and_values_as_its_recipe_did(tmp_path, monkeypatch):
     monkeypatch.setattr(interface, "Predictor", lambda _, *options: kc.inference.Predictor(segmenter(), *options))
     path = save_raster(tmp_path / "a.tif", np.full((9, 9, 4), (1, 2, 3, 2500), "uint16"))
     assert kc.predict(tmp_path, path, probabilities=True).probabilities[..., 1] == pytest.approx(0.25)
-    with pytest.raises(kc.InputError, match="8 bits.*--value-range"):
+    with pytest.raises(kc.InputError, match=r"8 bits.*--value-range"):
         kc.predict(tmp_path, blobs(9, 9), bands=[1, 2, 3])

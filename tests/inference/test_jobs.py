@@ -159,7 +159,7 @@ def test_a_changed_input_or_a_lost_result_is_done_again(tmp_path):
 )
 def test_results_of_another_model_or_other_options_are_replaced_only_on_request(make, changes, options):
     kc.predict(make(), "in", "out")
-    with pytest.raises(kc.InputError, match="another model or other options.*--overwrite"):
+    with pytest.raises(kc.InputError, match=r"another model or other options.*--overwrite"):
         kc.predict(make(**changes), "in", "out", **options)
     assert not any(result.kept for result in kc.predict(make(**changes), "in", "out", overwrite=True, **options))
 

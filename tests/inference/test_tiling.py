@@ -128,7 +128,8 @@ def test_masks_and_points_are_the_whole_images_at_any_scale_and_tile(pixel_size,
         working = stock(network, resampling.resampled(image.__getitem__, (93, 71), size)(whole(size)))
         result = kc.predict(network, image, tile=tile, pixel_size=pixel_size, probabilities=True)
         np.testing.assert_allclose(result.probabilities, resample(working, (93, 71)), atol=1e-4)
-        assert len(expected := task.decode(working, (93, 71))) > 5
+        expected = task.decode(working, (93, 71))
+        assert len(expected) > 5
         np.testing.assert_allclose(getattr(result, kind), expected, atol=1e-3)
 
 
