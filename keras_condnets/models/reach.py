@@ -14,7 +14,7 @@ POINTWISE = (
     *(layers.Activation, layers.ReLU, layers.LeakyReLU, layers.ELU, layers.Softmax, layers.Identity, layers.Dense),
     *(layers.Add, layers.Subtract, layers.Multiply, layers.Average, layers.Maximum, layers.Concatenate),
     *(layers.BatchNormalization, layers.Normalization, layers.Rescaling, layers.Dropout, layers.SpatialDropout2D),
-    *(layers.ZeroPadding2D, ours.Described, ours.PadToGrid, ours.CropLike),
+    *(layers.ZeroPadding2D, ours.Described, ours.CropLike),
 )
 SLIDING = (layers.Conv2D, layers.DepthwiseConv2D, layers.SeparableConv2D, layers.MaxPooling2D, layers.AveragePooling2D)
 
@@ -63,6 +63,8 @@ def _after(layer: Any, before: Reach) -> Reach:
     zoom, cell, reach = 1.0, 1, math.inf
     if isinstance(layer, POINTWISE) or type(layer).__name__ in ("Add", "Multiply", "Concatenate", "Relu"):
         reach = 0
+    elif isinstance(layer, ours.PadToGrid):
+        cell, reach = layer.grid, 0
     elif isinstance(layer, SLIDING) and len(set(layer.strides)) == 1:
         size = max(getattr(layer, "kernel_size", None) or layer.pool_size)
         span, zoom = (size - 1) * max(getattr(layer, "dilation_rate", [1])), layer.strides[0]

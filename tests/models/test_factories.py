@@ -138,6 +138,8 @@ def test_a_tile_with_its_halo_gives_what_the_whole_image_gives(factory, options)
     image = images_for(model, 9, 2 * start + grid + 5)[:1] * np.linspace(0.2, 1, 2 * start + grid + 5)[:, None]
     tile = model(image[:, :, start - halo : start + grid + halo])[:, :, halo : halo + grid]
     np.testing.assert_allclose(tile, model(image)[:, :, start : start + grid], atol=2e-4)
+    last = model(image[:, :, -(halo + 5) :])[:, :, -5:]
+    np.testing.assert_allclose(last, model(image)[:, :, -5:], atol=2e-4)
 
 
 def test_image_wide_statistics_have_no_halo():
