@@ -8,6 +8,7 @@ import tensorflow as tf
 from keras_condnets.layers.described import TaskName
 from keras_condnets.ops.types import Tensor
 from keras_condnets.tasks import Task
+from keras_condnets.tasks.detection import move_points
 from keras_condnets.tasks.scale import resample
 
 Outputs: TypeAlias = dict[str, Tensor]
@@ -41,8 +42,8 @@ def segment(task: Task, probabilities: Tensor, size: GraphSize) -> Answer:
 
 def detect(task: Task, heat: Tensor, size: GraphSize) -> Answer:
     peaks = tf.where(task.decide(heat[None])[0])
-    zoom = tf.cast(tf.stack(size) / tf.shape(heat)[:2], "float32")
-    xy = ((tf.cast(peaks, "float32") + 0.5) * zoom - 0.5)[:, ::-1]
+    working, full = (tuple(tf.cast(side, "float32") for side in sides) for sides in (size_of(heat), size))
+    xy = move_points(tf.cast(peaks[:, ::-1], "float32"), working, full)
     points = tf.concat([xy, tf.gather_nd(heat, peaks)], axis=1)
     return Answer({"points": points, "count": tf.shape(points)[0]}, {"probabilities": resized(heat, size)})
 

@@ -1,5 +1,6 @@
 """Comparing an export with Keras, and finding the layer that is to blame when it fails."""
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -9,11 +10,11 @@ import keras
 import numpy as np
 
 from keras_condnets.errors import InputError
-from keras_condnets.models.description import all_layers
+from keras_condnets.models.description import all_layers, describe
 from keras_condnets.ops.types import Tensor
-from keras_condnets.tasks import task_of
 from keras_condnets.tasks.task import Array
 
+SIDE = 64
 TOLERANCE = 2e-3
 """Of a probability. It leaves room for a GPU's TF32 arithmetic; on a CPU the differences are far smaller."""
 
@@ -25,9 +26,11 @@ class Fault(Exception):
     """Why an export is of no use, as a phrase that follows the name of a layer or model."""
 
 
-def sample_images(model: keras.Model, count: int, height: int, width: int) -> Array:
-    """Seeded noise in whole numbers, of this size unless the model's input has its own."""
-    _, own_height, own_width, channels = model.inputs[0].shape
+def sample_images(model: keras.Model, count: int = 1, larger: bool = False) -> Array:
+    """Seeded noise in whole numbers, of the size that the model was trained at or, if it allows, a `larger` oblong."""
+    description, (_, own_height, own_width, channels) = describe(model), model.inputs[0].shape
+    side = math.ceil((description.input_size or SIDE) / description.grid) * description.grid
+    height, width = (2 * side, 3 * side) if larger else (side, side)
     shape = (count, own_height or height, own_width or width, channels)
     return np.random.default_rng(0).integers(0, 256, shape).astype(np.float32)
 
@@ -47,7 +50,7 @@ def compare(found: Array, expected: Array) -> None:
 
 def require_probabilities(model: keras.Model, output: Array) -> None:
     """Labels, thresholds and masks would be wrong without a word if the model gave logits or a lone sigmoid."""
-    is_heat_map = task_of(model).dense and output.shape[-1] == 1
+    is_heat_map = output.ndim == 4 and output.shape[-1] == 1
     is_softmax = output.shape[-1] > 1 and np.allclose(output.sum(axis=-1), 1, atol=TOLERANCE)
     if not (output.min() >= 0 and output.max() <= 1 + TOLERANCE and (is_heat_map or is_softmax)):
         raise InputError(
@@ -75,8 +78,7 @@ def blaming(model: keras.Model, trial: Trial) -> Iterator[None]:
 
 def _layers_alone(model: keras.Model) -> Iterator[tuple[keras.Layer, keras.Model, Array]]:
     """Each layer as a model of its own, with what reached it when `model` ran on a sample."""
-    side = task_of(model).description.input_size or 64
-    for layer, args, kwargs in _record_calls(model, sample_images(model, 1, side, side)):
+    for layer, args, kwargs in _record_calls(model, sample_images(model)):
         yield layer, _Alone(layer, args, kwargs), np.asarray(keras.tree.flatten(args)[0])
 
 
@@ -102,7 +104,7 @@ class _Alone(keras.Model):
     """One recorded call of a layer, from its first tensor to its first output. Other arguments are constants."""
 
     def __init__(self, layer: keras.Layer, args: Any, kwargs: Any) -> None:
-        super().__init__()
+        super().__init__(name="alone")
         self.layer, self.built = layer, True
         others = keras.tree.flatten(args)[1:]
         self.replay = lambda x: layer(*keras.tree.pack_sequence_as(args, [x, *others]), **kwargs)

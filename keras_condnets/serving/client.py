@@ -53,6 +53,7 @@ class Client:
         description: The served model's task, class names, threshold, working scale, grid and halo.
         channels: Those that it takes.
         max_pixels: The most that it takes in one image or tile.
+        fingerprint: A hash of its weights and description.
     """
 
     def __init__(self, transport: Rest | Grpc, url: str) -> None:
@@ -63,14 +64,14 @@ class Client:
             self.close()
             raise
         self.description, self.channels = manifest.description, manifest.channels
-        self.max_pixels, self._fingerprint = manifest.max_tile_pixels, manifest.fingerprint
+        self.max_pixels, self.fingerprint = manifest.max_tile_pixels, manifest.fingerprint
 
     def __call__(self, images: ArrayLike) -> Array:
         batch = np.asarray(images)
         if batch.ndim != 4 or batch.shape[-1] != self.channels:
             raise InputError(f"Expected images of shape (batch, height, width, {self.channels}), got {batch.shape}.")
         reply = self._ask(protocol.TILES, protocol.pack(batch))
-        if reply["fingerprint"].decode() != self._fingerprint:
+        if reply["fingerprint"].decode() != self.fingerprint:
             raise InputError(
                 f"{self.url}: The server has moved on to another version of the model, and one result must not mix "
                 "two. Connect again, or add /versions/N to the URL."

@@ -28,9 +28,8 @@ class Converter(ABC):
     def run(self, path: Path, batch: Array) -> Array: ...
 
     def write(self, model: keras.Model, manifest: Manifest, folder: Path) -> None:
-        side = manifest.description.input_size or 64
         # Two sizes, since a converter may freeze a shape that was meant to be free.
-        batches = [sample_images(model, 1, side, side), sample_images(model, 2, side + 32, side + 64)]
+        batches = [sample_images(model), sample_images(model, 2, larger=True)]
         with tempfile.TemporaryDirectory() as scratch, blaming(model, partial(self._trial, Path(scratch))):
             self._write_checked(model, (None, *model.inputs[0].shape[1:]), batches, folder)
         require_probabilities(model, keras_answer(model, batches[0]))

@@ -1,6 +1,7 @@
 """Exporting a model as the next numbered version in a folder."""
 
 import hashlib
+import math
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -12,6 +13,7 @@ from keras_condnets import zoo
 from keras_condnets.errors import InputError, unknown
 from keras_condnets.files import PathLike, refuse_to_overwrite, write_json, write_text
 from keras_condnets.serving import deployment, saved_model
+from keras_condnets.serving.checking import sample_images
 from keras_condnets.serving.converting import LiteRT, Onnx
 from keras_condnets.serving.model_card import README, render_card
 from keras_condnets.serving.precision import in_float32
@@ -62,13 +64,13 @@ def export(
     _check_folder(folder, chosen)
     source = None if isinstance(model, keras.Model) else zoo.locate(model)
     card = zoo.card(source) if source and source.is_dir() else None
-    network = in_float32(zoo.as_model(source or model))
+    network = zoo.as_model(source or model)
     manifest = _manifest(network, max_pixels)
 
     with tempfile.TemporaryDirectory() as scratch:
         draft = Path(scratch, "version")
         draft.mkdir()
-        chosen.write(network, manifest, draft)
+        chosen.write(in_float32(network), manifest, draft)
         extras = draft / saved_model.EXTRAS
         write_json(extras / "manifest.json", manifest.to_json())
         write_text(extras / README, render_card(folder.resolve().name, manifest.description, manifest.channels, card))
@@ -109,8 +111,9 @@ def _check_folder(folder: Path, chosen: Format) -> None:
 
 
 def _manifest(model: keras.Model, max_pixels: int | None) -> Manifest:
-    if max_pixels is not None and max_pixels < 1:
-        raise InputError(f"`max_pixels` must be positive. Received: {max_pixels}")
+    _, height, width, channels = sample_images(model).shape
+    if max_pixels is not None and max_pixels < height * width:
+        raise InputError(f"`max_pixels` must allow the {width} x {height} warm-up image. Received: {max_pixels}")
     task = task_of(model)
     digest = hashlib.sha256(repr(task.description).encode())
     for variable in model.weights:
@@ -118,6 +121,5 @@ def _manifest(model: keras.Model, max_pixels: int | None) -> Manifest:
     shrinks = task.working_size((MAX_PIXELS, MAX_PIXELS)) != (MAX_PIXELS, MAX_PIXELS)
     limit = max_pixels or (MAX_PIXELS if shrinks else MAX_NETWORK_PIXELS)
     # Whatever the server would make of an image itself, a client may send it too.
-    height, width = task.working_size((1, 1))
-    tile_limit = max(MAX_NETWORK_PIXELS, height * width) if shrinks else limit
-    return Manifest(task.description, model.inputs[0].shape[-1], limit, tile_limit, digest.hexdigest())
+    tile_limit = max(MAX_NETWORK_PIXELS, math.prod(task.working_size((1, 1)))) if shrinks else limit
+    return Manifest(task.description, channels, limit, tile_limit, digest.hexdigest())

@@ -12,10 +12,11 @@ import tensorflow as tf
 from PIL import Image
 
 from keras_condnets.files import write_text
+from keras_condnets.inference.networks import KerasNetwork
 from keras_condnets.serving import protocol
 from keras_condnets.serving.checking import Fault, blaming, compare, keras_answer, require_probabilities, sample_images
 from keras_condnets.serving.protocol import BYTES, DESCRIBE, PIXELS, TILES, Manifest
-from keras_condnets.serving.signatures import Signatures, traced
+from keras_condnets.serving.signatures import Signatures
 from keras_condnets.tasks.scale import resample
 from keras_condnets.tasks.task import Array
 
@@ -26,18 +27,16 @@ HALF_PRECISION = (tf.float16.as_datatype_enum, tf.bfloat16.as_datatype_enum)
 
 def write(model: keras.Model, manifest: Manifest, folder: Path) -> None:
     """Write the SavedModel, its warm-up records and a sample request. Then reload it and replay those records."""
-    signatures = Signatures(model, manifest)
+    signatures = Signatures(KerasNetwork(model), manifest)
     with blaming(model, _trial):
-        scan(signatures.forward.get_concrete_function().graph.as_graph_def())
+        scan(signatures.forward.graph.as_graph_def())
         archive = keras.export.ExportArchive()
         archive.track(model)
         for name, (run, spec) in signatures.endpoints().items():
             archive.add_endpoint(name, run, [spec])
         archive.write_out(str(folder), verbose=False)
 
-        side = max(manifest.description.input_size or 0, 64)
-        images = sample_images(model, 1, side, side)
-        batches = _requests(signatures, images)
+        batches = _requests(signatures, sample_images(model))
         _verify(model, signatures, folder, batches)
 
     (folder / EXTRAS).mkdir()
@@ -65,25 +64,19 @@ def scan(graph: Any) -> None:
 
 
 def _trial(model: keras.Model, inputs: Array) -> None:
-    run = traced(model, tf.TensorSpec.from_tensor(tf.constant(inputs)))
-    scan(run.get_concrete_function().graph.as_graph_def())
-    compare(run(inputs).numpy(), keras_answer(model, inputs))
+    run = tf.function(lambda x: model(x)).get_concrete_function(tf.constant(inputs))
+    scan(run.graph.as_graph_def())
+    compare(run(tf.constant(inputs)).numpy(), keras_answer(model, inputs))
 
 
 def _requests(signatures: Signatures, images: Array) -> dict[str, Any]:
     """One batch for each signature, all of the same picture."""
-    scaled = resample(images, _working_size(signatures, images))
-    batches = {PIXELS: images, TILES: [protocol.pack(np.asarray(scaled))], DESCRIBE: [b""]}
+    batches = {PIXELS: images, TILES: [protocol.pack(images)], DESCRIBE: [b""]}
     if BYTES in signatures.endpoints():
         file = io.BytesIO()
         Image.fromarray(images[0].astype(np.uint8).squeeze()).save(file, "PNG")
         batches[BYTES] = [file.getvalue()]
     return batches
-
-
-def _working_size(signatures: Signatures, images: Array) -> tuple[int, int]:
-    height, width = signatures.task.working_size(images.shape[1:3])
-    return signatures.size[0] or height, signatures.size[1] or width
 
 
 def _verify(model: keras.Model, signatures: Signatures, folder: Path, batches: dict[str, Any]) -> None:
@@ -97,11 +90,12 @@ def _verify(model: keras.Model, signatures: Signatures, folder: Path, batches: d
         raise Fault(f"fails once exported: {error.message[-500:]}") from error
 
     images = batches[PIXELS]
-    expected = keras_answer(model, resample(images, _working_size(signatures, images)))
+    expected = keras_answer(model, images)
     compare(protocol.unpack(replies[TILES]["probabilities_bytes"][0]), expected)
     require_probabilities(model, expected)
-    at_full_size = np.asarray(resample(expected, images.shape[1:3])) if signatures.task.dense else expected
-    compare(replies[PIXELS]["probabilities"], at_full_size)
+    (predicted,) = signatures.predictor.probabilities([(images[0], None)])
+    at_full_size = np.asarray(resample(predicted, images.shape[1:3])) if signatures.task.dense else predicted
+    compare(replies[PIXELS]["probabilities"][0], at_full_size)
     for name, found in replies.get(BYTES, {}).items():
         if found.dtype != object:
             compare(found, replies[PIXELS][name])

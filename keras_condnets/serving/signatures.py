@@ -5,28 +5,27 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import keras
 import tensorflow as tf
 
+from keras_condnets.inference import Predictor
+from keras_condnets.inference.networks import KerasNetwork
+from keras_condnets.inference.tiling import Blended
 from keras_condnets.ops.types import Tensor
 from keras_condnets.serving import decoding
 from keras_condnets.serving.answers import ANSWERS, RAGGED, Answer, Outputs, resized, size_of
+from keras_condnets.serving.blending import blended
 from keras_condnets.serving.protocol import BYTES, DESCRIBE, INPUTS, PIXELS, TILES, Manifest
 from keras_condnets.serving.refusals import only_if, within_limit
-from keras_condnets.tasks import task_of
 from keras_condnets.tasks.scale import fit_side
 
 
 class Signatures:
     """All of them call one trace of the model, and every output has the batch as its first dimension."""
 
-    def __init__(self, model: keras.Model, manifest: Manifest) -> None:
-        self.task, self.manifest, self.channels = task_of(model), manifest, manifest.channels
-        _, height, width, _ = model.inputs[0].shape
-        side = None if self.task.dense else self.task.description.input_size
-        self.size = (height or side, width or side)
-        self.spec = tf.TensorSpec((None, *self.size, self.channels), "float32")
-        self.forward = traced(model, self.spec)
+    def __init__(self, network: KerasNetwork, manifest: Manifest) -> None:
+        self.predictor, self.manifest = Predictor(network), manifest
+        self.task, self.channels = self.predictor.task, network.channels
+        self.spec, self.forward = network.spec, network.forward
 
     def endpoints(self) -> dict[str, tuple[Callable[[Tensor], Outputs], tf.TensorSpec]]:
         on_strings = {TILES: self.tiles, DESCRIBE: self.describe}
@@ -71,26 +70,27 @@ class Signatures:
 
         def alone(item: Tensor) -> Outputs:
             image = read(item)
-            return answer(self.forward(self._at_working_scale(image)[None])[0], size_of(image))
+            return answer(self._probabilities(self._at_working_scale(image)), size_of(image))
 
-        if self.task.dense or None in self.size:
+        if not self.spec.shape[1:].is_fully_defined():
             return each(alone, items)
         batch = each(lambda item: {"image": self._at_working_scale(read(item))}, items)["image"]
-        return each(lambda probabilities: answer(probabilities, self.size), self.forward(batch))
+        return each(lambda probabilities: answer(probabilities, self.spec.shape[1:3]), self.forward(batch))
+
+    def _probabilities(self, image: Tensor) -> Tensor:
+        if self.task.dense and isinstance(tiling := self.predictor.tiling, Blended):
+            return tf.ensure_shape(blended(self.forward, image, tiling.side), (None, None, self.task.classes))
+        return self.forward(image[None])[0]
 
     def _at_working_scale(self, image: Tensor) -> Tensor:
         size, image_size = size_of(image), self.task.description.image_size
-        if self.task.dense and image_size:
+        if side := self.spec.shape[1]:
+            image = resized(image, (side, side))
+        elif self.task.dense and image_size:
             longer = tf.cast(tf.maximum(*size), "int64")
-            height, width = (tf.cast(fit_side(tf.cast(side, "int64"), longer, image_size), "int32") for side in size)
+            height, width = (tf.cast(fit_side(tf.cast(n, "int64"), longer, image_size), "int32") for n in size)
             image = resized(image, (height, width))
-        elif not self.task.dense and None not in self.size:
-            image = resized(image, self.size)
         return tf.ensure_shape(image, self.spec.shape[1:])
-
-
-def traced(model: Callable[..., Tensor], spec: tf.TensorSpec) -> Any:
-    return tf.function(lambda x: tf.cast(model(x, training=False), "float32"), input_signature=[spec], autograph=False)
 
 
 def each(run: Callable[[Tensor], Outputs], items: Tensor) -> Outputs:

@@ -1,0 +1,83 @@
+import json
+import shutil
+
+import numpy as np
+import pytest
+from markdown_it import MarkdownIt
+from typer.testing import CliRunner
+
+import keras_condnets as kc
+from keras_condnets.files import sha256
+from keras_condnets.training import Recipe
+from keras_condnets_cli.main import app
+
+FILES = ["README.md", "card.json", "model.keras", "recipe.toml"]
+
+
+@pytest.fixture
+def run(tmp_path):
+    folder = shutil.copytree(kc.zoo.locate("digits_plain"), tmp_path / "run")
+    (folder / "logs").mkdir()
+    return folder
+
+
+def edit(run, recipe=None, /, **card):
+    (run / "recipe.toml").write_text(Recipe.read(run / "recipe.toml").updated(recipe or {}).to_toml())
+    (run / "card.json").write_text(json.dumps(kc.zoo.card(run) | card))
+
+
+def test_a_published_run_loads_and_its_card_can_be_read(run, tmp_path):
+    edit(run, about={})
+    result = CliRunner().invoke(app, ["publish", str(run), str(entry := tmp_path / "mine"), "--terms", "CC BY 4.0"])
+    assert "still lacks --summary, --intended-use, --limits, --credit." in result.output
+    assert sorted(path.name for path in entry.iterdir()) == FILES
+    card, image = kc.zoo.card(entry), np.ones((1, 28, 28, 3))
+    assert card["sha256"] == {file: sha256(entry / file) for file in ("model.keras", "recipe.toml")}
+    assert card["name"] == "mine"
+    assert card["about"] == Recipe.read(entry / "recipe.toml").about == {"terms": "CC BY 4.0"}
+    np.testing.assert_array_equal(kc.zoo.load(entry)(image), kc.zoo.load(run)(image))
+    page = (entry / "README.md").read_text()
+    assert f"| test | mnist_m | no | {100 * card['scores']['mnist_m']['accuracy']:.1f} |" in page
+    assert "## Terms\n\nCC BY 4.0\n" in page
+
+
+def test_no_local_path_or_credential_is_published(run, tmp_path):
+    locations = {
+        "data.source": "/home/alice/Secret Study/train.csv",
+        "data.unlabelled": "/home/alice/Secret Study/new",
+        "data.group_pattern": r"/(\w+)/slide/",
+        "model.from": "https://alice:secret@example.org/base?token=secret",
+        "test": [{"source": "/mnt/secret/train.csv"}, {"source": "$SHARED/usps"}],
+    }
+    notes = (
+        r"From /home/alice/Secret Study/train.csv, ~/secret/a.txt and C:\Users\alice\b.txt; see https://a.org/x/y/z."
+    )
+    record = kc.zoo.card(run)["run"] | {"started_from": "base?token=secret"}
+    edit(run, locations, about={"notes": notes}, scores={"/home/alice/site": {}}, run=record)
+    entry = kc.serving.publish(run, tmp_path / "entry")
+    for file in ("README.md", "card.json", "recipe.toml"):
+        assert not [word for word in ("alice", "secret", str(tmp_path)) if word in (entry / file).read_text().lower()]
+    recipe = Recipe.read(entry / "recipe.toml")
+    assert (recipe.data.source, recipe.data.unlabelled) == ("$DATA/train.csv", "$DATA/new")
+    assert [test.source for test in recipe.test] == ["$DATA_2/train.csv", "$SHARED/usps"]
+    assert (recipe.model.start, recipe.data.group_pattern) == ("https://example.org/base", r"/(\w+)/slide/")
+    assert recipe.about["notes"] == "From $DATA/train.csv, a.txt and b.txt; see https://a.org/x/y/z."
+
+
+def test_the_users_text_stays_text_on_the_page(run, tmp_path):
+    edit(run, scores={"a|b <img src=x>": {"accuracy": 0.5}})
+    entry = kc.serving.publish(run, tmp_path / "entry", summary="# *Big* [link](x)\n\n{{ 1 + 1 }} _a_ b_c")
+    html = MarkdownIt().enable("table").render((entry / "README.md").read_text())
+    assert "<td>a|b &lt;img src=x&gt;</td>" in html
+    assert "<p># *Big* [link](x) {{ 1 + 1 }} _a_ b_c</p>" in html
+
+
+def test_nothing_is_overwritten_unasked_and_other_files_stay(run, tmp_path):
+    (entry := tmp_path / "clone").mkdir()
+    (entry / "LICENSE").write_text("mine")
+    with pytest.raises(kc.InputError, match="--overwrite"):
+        kc.serving.publish(run, entry)
+    with pytest.raises(kc.InputError, match="other than the run's own"):
+        kc.serving.publish(run, run, overwrite=True)
+    kc.serving.publish(run, entry, overwrite=True)
+    assert sorted(path.name for path in entry.iterdir()) == ["LICENSE", *FILES]
