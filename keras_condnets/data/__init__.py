@@ -1,6 +1,8 @@
 """Image files and the user's datasets: reading them, checking them, and splitting them without leaks."""
 
+from keras_condnets.data.appearance import Appearance
 from keras_condnets.data.dataset import IGNORE, Dataset
+from keras_condnets.data.digits import mnist_m, mnist_p, mnist_s, mnist_v
 from keras_condnets.data.geography import Georeference, ground_pixel_size
 from keras_condnets.data.images import find_images, is_raster, read_image
 from keras_condnets.data.listing import Listing
@@ -14,6 +16,7 @@ from keras_condnets.data.spreadsheets import spreadsheet_text
 
 __all__ = [
     "IGNORE",
+    "Appearance",
     "DataOptions",
     "Dataset",
     "Georeference",
@@ -31,6 +34,10 @@ __all__ = [
     "is_raster",
     "load",
     "load_unlabelled",
+    "mnist_m",
+    "mnist_p",
+    "mnist_s",
+    "mnist_v",
     "open_raster",
     "parse_pixel_size",
     "read_image",

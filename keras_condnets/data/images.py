@@ -1,13 +1,15 @@
 """Finding and decoding image files. Pillow reads pictures; GDAL reads TIFFs and colour of more than 8 bits."""
 
 import gzip
+import io
 import os
 import re
 import struct
 import zlib
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
@@ -128,7 +130,8 @@ def _whole_raster(path: PathLike, page: int | None = None) -> Iterator[Raster]:
 
 
 def _upright_picture(path: PathLike) -> Image.Image:
-    with gzip.open(path) if Path(path).suffix.lower() == ".gz" else Path(path).open("rb") as file:
+    opener: Callable[..., Any] = gzip.open if Path(path).suffix.lower() == ".gz" else open  # STARE comes as .ppm.gz.
+    with opener(path, "rb") as file:
         picture = Image.open(file, formats=_FORMATS)
         _check_size(*picture.size)
         picture.load()
@@ -145,6 +148,25 @@ def _picture_samples(picture: Image.Image) -> tuple[Array, Array | None]:
         return np.atleast_3d(np.array(picture.getchannel(0))), colours
     plain = {"1": "L", "LA": "L", "RGBA": "RGB", "RGBX": "RGB", "CMYK": "RGB", "YCbCr": "RGB"}.get(picture.mode)
     return np.atleast_3d(np.array(picture.convert(plain) if plain else picture)), None
+
+
+def _picture_pixels(
+    picture: Image.Image, channels: int | None, bands: Sequence[int] | None, value_range: ValueRange | None
+) -> Array:
+    if bands and picture.mode == "RGBA":
+        samples, colours = np.asarray(picture), None
+    else:
+        samples, colours = _picture_samples(picture)
+    if colours is not None:
+        samples = (colours[:, :1] if (colours == colours[:, :1]).all() else colours)[samples[..., 0]]
+    if bands:
+        samples = samples[..., band_indices(tuple(bands), samples.shape[-1])]
+    return as_pixels(samples, channels=channels, value_range=value_range)
+
+
+def decode_image(encoded: bytes, *, bands: Sequence[int] | None = None, value_range: ValueRange | None = None) -> Array:
+    """The pixels of a PNG or JPEG in memory, as it is stored: TensorFlow's decoders do not turn it either."""
+    return _picture_pixels(Image.open(io.BytesIO(encoded), formats=_FORMATS), None, bands, value_range)
 
 
 def read_samples(path: PathLike) -> tuple[Array, Array | None]:
@@ -170,16 +192,7 @@ def read_located(
             with _whole_raster(path, page) as raster:
                 source = RasterPixels(raster, channels=channels, bands=bands, value_range=value_range)
                 return source.read(), Georeference.of(raster)
-        picture = _upright_picture(path)
-        if bands and picture.mode == "RGBA":
-            samples, colours = np.asarray(picture), None
-        else:
-            samples, colours = _picture_samples(picture)
-        if colours is not None:
-            samples = (colours[:, :1] if (colours == colours[:, :1]).all() else colours)[samples[..., 0]]
-        if bands:
-            samples = samples[..., band_indices(tuple(bands), samples.shape[-1])]
-        return as_pixels(samples, channels=channels, value_range=value_range), None
+        return _picture_pixels(_upright_picture(path), channels, bands, value_range), None
 
 
 def read_image(

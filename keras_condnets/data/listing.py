@@ -125,6 +125,12 @@ class Listing:
             pool.shutdown(cancel_futures=True)  # So that Ctrl-C does not wait for the rest.
 
 
+def with_roles(table: pd.DataFrame, options: DataOptions) -> pd.DataFrame:
+    """A table whose roles are filled already, with the columns that the user chose in their place."""
+    chosen = {role: find_column(name, table.columns) for role, name in options.columns.items() if name}
+    return table.assign(**{role: table[column] for role, column in chosen.items()})
+
+
 def tidy(listing: Listing, options: DataOptions) -> Listing:
     """Keep the rows that `options` asks for, with `domain`, `split`, `group` and the numeric roles in standard form."""
     table, problems = listing.table, listing.problems

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, TypeAlias
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt, field_validator
 
+from keras_condnets.data.appearance import Appearance
 from keras_condnets.data.columns import ROLES, column_key
 from keras_condnets.data.pixel_size import parse_pixel_size
 from keras_condnets.errors import unknown
@@ -39,6 +40,7 @@ class DataOptions(BaseModel):
         where: Keeps only the rows that have one of these values in each of these columns.
         limit: Keeps only the first so many rows of each split that pass `where`.
         crop: Keeps only a central square of this side. For classification.
+        appearance: Changes how every image looks. See `Appearance`.
 
     >>> DataOptions(columns={"group": "barcode"}, where={"split": "test"})
     """
@@ -60,6 +62,7 @@ class DataOptions(BaseModel):
     where: dict[str, Annotated[tuple[str, ...], BeforeValidator(_listed)]] = {}
     limit: PositiveInt | None = None
     crop: PositiveInt | None = None
+    appearance: Appearance | None = None
 
     @field_validator("columns")
     @classmethod

@@ -41,7 +41,16 @@ def _reader(listing: Listing, options: DataOptions) -> Callable[[int], tuple[Arr
         top, left = (height - side) // 2, (width - side) // 2
         return pixels[top : top + side, left : left + side], place and place.from_corner(left, top)
 
-    return read
+    if not options.appearance:
+        return read
+    change = options.appearance.change()
+
+    def read_changed(position: int) -> tuple[Array, Georeference | None]:
+        pixels, place = read(position)
+        # Seeded by content: an image looks the same in every selection, and copies can still be told to be copies.
+        return change(pixels, digest(pixels)), place
+
+    return read_changed
 
 
 def survey_pictures(listing: Listing, options: DataOptions, channels: int | None) -> Pictures:

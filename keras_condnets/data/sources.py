@@ -9,12 +9,12 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from keras_condnets.data.archives import list_archives, list_arrays
+from keras_condnets.data.catalogue import could_be_name, list_named
 from keras_condnets.data.columns import ROLES, TARGET_ROLES, column_key
 from keras_condnets.data.dataset import Dataset, Pictures, Targets
 from keras_condnets.data.folders import list_folder
 from keras_condnets.data.images import IMAGE_SUFFIXES, find_images, relative_names
 from keras_condnets.data.labels import read_labels
-from keras_condnets.data.layouts import list_published
 from keras_condnets.data.links import report_divided_groups
 from keras_condnets.data.listing import Listing, tidy
 from keras_condnets.data.manifests import MANIFEST_SUFFIXES, is_manifest, list_manifest
@@ -23,6 +23,7 @@ from keras_condnets.data.options import DataOptions, TaskName
 from keras_condnets.data.pictures import survey_pictures, with_picture_columns
 from keras_condnets.data.points import read_points
 from keras_condnets.data.problems import Problems
+from keras_condnets.data.published import list_published
 from keras_condnets.errors import InputError
 from keras_condnets.files import PathLike
 
@@ -44,7 +45,7 @@ def load(
     """Read and check a labelled dataset. One `InputError` lists everything that is wrong with it.
 
     Args:
-        source: A CSV manifest, a folder, a `.npz` file, or the `Listing` that a reader of another layout made.
+        source: A CSV manifest, a folder, a `.npz` file, a TFDS name, or the `Listing` of another layout.
         options: Column names, filters and the like.
         class_names: Those of an existing model. Labels are matched to them by name, and any other is an error.
         channels: Those of an existing model. Grey and RGB are converted to fit.
@@ -53,7 +54,7 @@ def load(
     ('normal', 'tumour')
     """
     options = options or DataOptions()
-    listing = tidy(source if isinstance(source, Listing) else _list(Path(source), options, list_folder), options)
+    listing = tidy(source if isinstance(source, Listing) else _list(Path(source), options, labelled=True), options)
     task = _task(listing, options)
     if options.crop and task != "classification":
         raise InputError(f"`crop` is for classification, and {listing.name} is for {task}.")
@@ -68,9 +69,9 @@ def load(
 def load_unlabelled(
     source: PathLike | Listing, options: DataOptions | None = None, *, channels: int | None = None
 ) -> Dataset:
-    """Read and check images without targets: one file, every image under a folder, a manifest or a `.npz` file."""
+    """Read and check images without targets: one file, every image under a folder, or any source of `load`."""
     options = options or DataOptions()
-    listing = tidy(source if isinstance(source, Listing) else _list(Path(source), options, _list_images), options)
+    listing = tidy(source if isinstance(source, Listing) else _list(Path(source), options, labelled=False), options)
     pictures = survey_pictures(listing, options, channels)
 
     def no_target(position: int) -> NoReturn:
@@ -106,9 +107,11 @@ def _checked(
     return Dataset(listing.name, task, table, options, pictures, targets, table, np.arange(len(table)))
 
 
-def _list(path: Path, options: DataOptions, list_files: Callable[[Path, DataOptions], Listing]) -> Listing:
+def _list(path: Path, options: DataOptions, *, labelled: bool) -> Listing:
     suffix = path.suffix.lower()
     if not path.exists():
+        if could_be_name(path):
+            return list_named(path.as_posix(), options, labelled=labelled)
         raise InputError(f"{path}: No such file or folder.")
     if path.is_dir():
         files = sorted(file for file in path.iterdir() if file.is_file() and not file.name.startswith((".", "~$")))
@@ -117,24 +120,24 @@ def _list(path: Path, options: DataOptions, list_files: Callable[[Path, DataOpti
             raise InputError(f"{path} holds several manifests. Name one: {', '.join(map(str, tables))}.")
         if tables:
             return list_manifest(tables[0], options)
-        if published := list_published(path, options, labelled=list_files is list_folder):
+        if published := list_published(path, options, labelled=labelled):
             return published
         archives = [file for file in files if file.suffix.lower() == ".npz"]
         if archives and not find_images(path):
             return list_archives(path.resolve().name, archives, options)
-        return list_files(path, options)
+        return list_folder(path, options) if labelled else _list_images(path)
     if suffix == ".npz":
         generic = path.stem.lower() in ("train", "val", "validation", "test", "data")
         return list_archives(path.resolve().parent.name if generic else path.stem, [path], options)
     if suffix in MANIFEST_SUFFIXES:
         return list_manifest(path, options)
-    if suffix in IMAGE_SUFFIXES and list_files is _list_images:
-        return list_files(path, options)
+    if suffix in IMAGE_SUFFIXES and not labelled:
+        return _list_images(path)
     hint = " Save the sheet as 'CSV UTF-8'." if suffix in (".xlsx", ".xls", ".ods") else ""
     raise InputError(f"{path}: Expected a CSV manifest, a folder or a .npz file.{hint}")
 
 
-def _list_images(path: Path, options: DataOptions) -> Listing:
+def _list_images(path: Path) -> Listing:
     root, files = (path, find_images(path)) if path.is_dir() else (path.parent, [path])
     if not files:
         raise InputError(f"{path} holds no images.")

@@ -22,3 +22,12 @@ def test_a_geotiff_and_its_png_have_the_same_pixels(data_root):
         data.read_image(data_root / "geotiff/austin_rgb8_utm.tif"),
         data.read_image(data_root / "aerial/images/austin__austin1_r2000_c2000.png"),
     )
+
+
+def test_the_derived_field_of_view_of_chase_is_a_disc_that_holds_the_vessels(data_root):
+    """08R is among the darkest of the photographs."""
+    dataset = data.load(data_root / "CHASE_DB1", data.DataOptions(where={"child": ["01", "08"]}))
+    for i, row in enumerate(dataset.table.itertuples()):
+        inside = dataset.target(i) != data.IGNORE
+        assert inside.sum() == pytest.approx(np.pi / 4 * inside.any(0).sum() * inside.any(1).sum(), rel=0.02)
+        assert inside[data.read_image(data_root / "CHASE_DB1" / row.mask)[..., 0] > 0].mean() > 0.995
