@@ -123,10 +123,22 @@ class Folder:
             draft.replace(self.root / name)
         return entry
 
+    def leftovers(self, names: Collection[str]) -> list[Path]:
+        """Results that a job with these names did not make, and that could pass for its own."""
+        return [
+            path
+            for entry in self.entries.values()
+            if entry.name not in names
+            and (entry.settings != self.settings or not self._inputs.isdisjoint(map(str.casefold, entry.inputs)))
+            for path in self._present(entry)
+        ]
+
+    def _present(self, entry: Entry) -> list[Path]:
+        return [path for name, _ in entry.files.values() if (path := self.root / name).exists()]
+
     def _check_claim(self, name: str, keys: Collection[str]) -> None:
         entry = self.entries.get(name)
-        present = [self.root / file for file, _ in entry.files.values() if (self.root / file).exists()] if entry else []
-        if self.overwrite or not entry or not present:
+        if self.overwrite or not entry or not (present := self._present(entry)):
             return
         if entry.settings != self.settings:
             origin = "with another model or other options"

@@ -1,6 +1,8 @@
 """`predict`: from the user's arguments to a job, and from the job to results."""
 
 import hashlib
+import sys
+import warnings
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
@@ -94,6 +96,15 @@ def predict(
     job = Job(predictor, reading, [kind for kind, wanted in wishes.items() if wanted], patches, folder, advance)
     with bar, small_block_cache():
         job.run(items)
+    if job.leftovers:
+        note = (
+            f"{out} also holds {len(job.leftovers):,} file(s) that an earlier job made with another model, other "
+            f"options or other names, such as {job.leftovers[0]}."
+        )
+        if verbose:
+            print(note, file=sys.stderr)
+        else:
+            warnings.warn(note, stacklevel=2)
     results = list(job.results.values())
     if job.failures:
         raise FailedImagesError(results, list(job.failures.values()))

@@ -44,6 +44,7 @@ class Job:
     """Told how much of an image has just been done."""
     results: dict[Item, Prediction] = field(default_factory=dict, init=False)
     failures: dict[Item, str] = field(default_factory=dict, init=False)
+    leftovers: list[Path] = field(default_factory=list, init=False)
     _unfinished: ExitStack = field(default_factory=ExitStack, init=False)
     _keys: dict[Item, str] = field(default_factory=dict, init=False)
 
@@ -59,6 +60,7 @@ class Job:
             self._run(items)
             if tables:
                 self._tabulate(folder)
+            self.leftovers = folder.leftovers(claims | tables)
 
     def _run(self, items: Sequence[Item]) -> None:
         content = lru_cache(maxsize=1)(_content)  # The pages of a stack follow each other.

@@ -23,9 +23,9 @@ LARGE_MAP = 2048
 READ_SIDE = 1024
 LEAST_DATA = 0.25
 """The share of a patch that must lie on the image and not be nodata."""
-SAMPLES = 4
+SAMPLES = 8
 """Along each side of a patch, in the small copy of a slide on which glass is found."""
-GLASS, FLAT, LEAST_TISSUE = 220, 12, 1 / 8
+GLASS, FLAT, LEAST_TISSUE = 220, 12, 0.25
 """A sample is glass if no band is darker than `GLASS`. So is a patch with no two values further apart than `FLAT`."""
 
 
@@ -82,7 +82,7 @@ class PatchMap(Answer):
             window = window_of((span.start * SAMPLES, span.stop * SAMPLES) for span in block)
             samples = np.nan_to_num(_extended(read(overlap(window, whole(size))), window), nan=255)
             samples = samples.reshape(-1, SAMPLES, samples.shape[1] // SAMPLES, SAMPLES, samples.shape[-1])
-            stained = (samples.min(axis=-1) < GLASS).mean(axis=(1, 3)) >= LEAST_TISSUE
+            stained = (samples.min(axis=-1) < GLASS).mean(axis=(1, 3)) > LEAST_TISSUE
             tissue[block] = stained & (np.ptp(samples, axis=(1, 3, 4)) > FLAT)
         return tissue
 

@@ -42,6 +42,8 @@ class Predictor:
             raise InputError(f"`tile` must be a whole number of pixels, 16 or more. Received: {tile!r}")
         self.network = as_network(model)
         self.task = TASKS[self.network.description.task](self.network.description)
+        if not self.task.dense and self.task.classes < 2:
+            raise InputError("Expected a classifier with a softmax over two or more classes. This one has one output.")
         self.channels = self.network.channels
         self._tile = tile
         self._flips: list[Flip] = [(), (0,), (1,), (0, 1)] if flips else [()]

@@ -73,7 +73,7 @@ class RasterSource(Source):
     def __init__(self, raster: Raster, reading: Reading) -> None:
         self.size = _checked(raster.shape)
         self.place, self.anchors = data.Georeference.of(raster), _anchors(raster)
-        self.pixel_size = data.ground_pixel_size(raster) or _scanned_pixel_size(raster)
+        self.pixel_size = reading.pixel_size or data.ground_pixel_size(raster) or _scanned_pixel_size(raster)
         value_range = reading.range_for(raster.dtypes[0])
         self._pixels = data.RasterPixels(
             raster, channels=reading.channels, bands=reading.bands, value_range=value_range
@@ -177,9 +177,9 @@ def _is_tiled(raster: Raster) -> bool:
 
 
 def _is_pyramid(raster: Raster) -> bool:
-    """Whether this is a tiled colour TIFF with smaller copies of itself inside, and not a map."""
+    """Whether this is a tiled RGB TIFF with smaller copies of itself inside, and not a map."""
     levels = (raster.overviews(1) and len(raster.files) == 1) or raster.tags(ns="SUBDATASETS")
-    colour = raster.dtypes[0] == "uint8" and (raster.count == 3 or (raster.count == 4 and data.alpha_band(raster)))
+    colour = raster.dtypes[0] == "uint8" and raster.count == 3
     return bool(_is_tiled(raster) and levels and colour and not _anchors(raster))
 
 

@@ -164,6 +164,12 @@ def test_results_of_another_model_or_other_options_are_replaced_only_on_request(
     assert not any(result.kept for result in kc.predict(make(**changes), "in", "out", overwrite=True, **options))
 
 
+def test_what_another_model_left_behind_is_pointed_out():
+    kc.predict(segmenter(), "in", "out")
+    with pytest.warns(UserWarning, match=r"1 file.*b\.png"):
+        kc.predict(segmenter(gain=2), "in/a.png", "out", overwrite=True)
+
+
 def test_other_weights_make_another_model():
     model = kc.models.cifar_net(widths=(4,))
     kc.predict(model, "in", "out")
