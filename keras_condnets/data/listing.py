@@ -133,6 +133,9 @@ def with_roles(table: pd.DataFrame, options: DataOptions) -> pd.DataFrame:
 
 def tidy(listing: Listing, options: DataOptions) -> Listing:
     """Keep the rows that `options` asks for, with `domain`, `split`, `group` and the numeric roles in standard form."""
+    if options.appearance and not options.appearance.is_preprocessing:
+        # Or a report would count the changed images as a domain that the model has seen.
+        listing = replace(listing, name=f"{listing.name} ({options.appearance.kind})")
     table, problems = listing.table, listing.problems
     table = table.drop(columns=[role for role, name in options.columns.items() if not name and role in table])
     if "image" not in table:

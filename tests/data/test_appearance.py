@@ -106,3 +106,9 @@ def test_a_recipe_finds_photographs_beside_it_and_keeps_its_appearances(tmp_path
     recipe = Recipe.read(save("recipe.toml", text))
     assert recipe.test[0].appearance.photographs == tmp_path.resolve() / "photos"
     assert Recipe.parse(tomllib.loads(recipe.to_toml())) == recipe
+
+
+@pytest.mark.parametrize(("kind", "domain"), [("mnist_v", "bars (mnist_v)"), ("equalized", "bars")])
+def test_a_variant_is_another_domain_and_preprocessing_is_not(kind, domain):
+    dataset = data.from_arrays("bars", {"image": BARS[:2], "label": [0, 1]}, DataOptions(appearance=kind))
+    assert set(dataset.table.domain) == {domain}
