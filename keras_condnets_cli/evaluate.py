@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from keras_condnets_cli import options
-from keras_condnets_cli.terminal import library, percent, print_table, say
+from keras_condnets_cli.terminal import console, library, percent, print_table, say
 
 if TYPE_CHECKING:
     from keras_condnets.evaluation.report import Report, Summary
@@ -53,6 +53,7 @@ def _print(report: "Report") -> None:
 
     metric, domains = report["metric"], report["domains"]
     others = [name for name in report["pooled"]["scores"] if name != metric]
+    others = others[: max(0, console.width - 54) // 11]  # In a narrow terminal, the rest is left to the files.
 
     def cells(summary: "Summary") -> list[str]:
         scores, interval = summary["scores"], span(summary["intervals"][metric]) or "-"

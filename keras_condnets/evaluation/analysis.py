@@ -64,10 +64,10 @@ def activation_heatmap(found: Activations, out: PathLike | None = None) -> Heatm
     rows, columns = _clustered(found.values), _clustered(found.values.T)
     matrix, colors = found.values[rows][:, columns], domain_colors(found.domains)
     figure = Figure(figsize=(9, 5.5), layout="constrained")
-    strip, axes = figure.subplots(1, 2, width_ratios=(1, 30), sharey=True)
-    stripes = to_rgba_array([colors[domain] for domain in found.domains[rows]])
-    strip.imshow(stripes[:, None], aspect="auto", interpolation="nearest")
-    strip.set(xticks=[], yticks=[], ylabel=f"{len(rows):,} patches")
+    strip, axes = figure.subplots(1, 2, width_ratios=(min(len(colors), 15), 60), sharey=True)
+    stripes = to_rgba_array(list(colors.values())) * (found.domains[rows, None] == list(colors))[..., None]
+    strip.imshow(stripes, aspect="auto", interpolation="nearest")
+    strip.set(xticks=[], yticks=[], xlabel="Domain", ylabel=f"{len(rows):,} patches")
     top, signed = float(np.quantile(np.abs(matrix), 0.995)), matrix.min() < 0
     scale, palette = (CenteredNorm(0, top), "RdBu_r") if signed else (Normalize(0, top), "magma")
     image = axes.imshow(matrix, palette, scale, aspect="auto", interpolation="nearest")
@@ -83,16 +83,17 @@ def tsne(found: Activations, out: PathLike | None = None, *, perplexity: float =
     if not np.ptp(found.values, axis=0).any():
         raise InputError(f"Layer {found.layer!r} gives the same for every patch, so there is nothing to lay out.")
     count, features = found.values.shape
-    start = "pca" if features > 1 else "random"
-    points = TSNE(perplexity=min(perplexity, (count - 1) / 3), init=start, random_state=seed).fit_transform(
-        found.values
-    )
+    start, method = "pca" if features > 1 else "random", "exact" if count < 200 else "barnes_hut"
+    embedding = TSNE(perplexity=min(perplexity, (count - 1) / 3), init=start, method=method, random_state=seed)
+    points = embedding.fit_transform(found.values)
     colors, shuffled = domain_colors(found.domains), np.random.default_rng(seed).permutation(count)
     figure = Figure(figsize=(7.5, 5.5), layout="constrained")
     axes = figure.subplots()
     # In a random order, so that no domain is painted over the others.
     painted = [colors[domain] for domain in found.domains[shuffled]]
-    axes.scatter(*points[shuffled].T, s=np.clip(12_000 / count, 6, 36), color=painted, linewidths=0)
+    axes.scatter(
+        points[shuffled, 0], points[shuffled, 1], s=np.clip(12_000 / count, 6, 36), color=painted, linewidths=0
+    )
     axes.set_title(f"t-SNE of {plain(found.layer)}")
     axes.set_axis_off()
     domain_legend(figure, colors)

@@ -22,7 +22,7 @@ from keras_condnets.tasks import Task, task_of
 from keras_condnets.tasks.scale import resample
 from keras_condnets.tasks.task import Array
 
-BATCH_SIZE, PATCH = 16, 128
+BATCH_SIZE, PATCH = 32, 128
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,7 @@ def activations(
     values = []
     for _, alike in groupby(_patches(task, dataset, corners, side), np.shape):
         while batch := list(islice(alike, BATCH_SIZE)):
-            values.append(reader.predict_on_batch(np.stack(batch, dtype=np.float32)))
+            values.append(ops.convert_to_numpy(reader(np.stack(batch, dtype=np.float32), training=False)))
     table = dataset.table.iloc[corners[:, 0]]
     return Activations(layer, np.concatenate(values), table["domain"].to_numpy(str), table["name"].to_numpy(str))
 

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import keras
 import numpy as np
 
 import keras_condnets
@@ -91,6 +92,7 @@ def evaluate(
     )
     selection = select_rows(network, origin, source, dataset, split)
     dataset, seen = selection.dataset, selection.seen_domains
+    _require_probabilities(predictor, dataset)
     tallies = tally_dataset(predictor, dataset, progress=True)
 
     units, unit = bootstrap.resampling_units(dataset)
@@ -113,7 +115,7 @@ def evaluate(
         "task": task.name,
         "metric": metric,
         "model": {
-            "name": network.name if model is network else zoo.locate(model).resolve().name,
+            "name": network.name if isinstance(model, keras.Model) else zoo.locate(model).resolve().name,
             "sha256": card["sha256"][MODEL] if card else None,
             "threshold": task.description.threshold,
             "validation": card["validation"] if card else None,
@@ -153,6 +155,17 @@ def _fitting(dataset: Dataset, view: View, changes: Mapping[str, Any] | None) ->
             f"{list(dataset.class_names)}. Load it with the model's `class_names`."
         )
     return dataset
+
+
+def _require_probabilities(predictor: Predictor, dataset: Dataset) -> None:
+    """Logits, or one sigmoid for two classes, would give scores that look real and are not."""
+    (output,) = predictor.probabilities([(dataset.image(0), dataset.table["pixel_size"][0])])
+    is_heat_map = predictor.task.dense and predictor.task.classes == 1
+    if not (output.min() >= 0 and output.max() <= 1 and (is_heat_map or np.allclose(output.sum(-1), 1, atol=0.02))):
+        raise InputError(
+            "Expected a model that ends in a softmax over two or more classes, or in a sigmoid heat map. For "
+            f"{dataset.table['name'][0]} it gives values from {output.min():.3g} to {output.max():.3g}."
+        )
 
 
 class _Summarizer:

@@ -7,6 +7,7 @@ from keras_condnets.evaluation.report import Report
 from keras_condnets.evaluation.wording import percent, points, span, words
 
 ENOUGH_UNITS = 20
+_UNNAMED = "The data names none, so it is one domain, under its own name. --column domain=NAME chooses a column."
 
 
 def notes(report: Report) -> dict[str, str]:
@@ -16,6 +17,7 @@ def notes(report: Report) -> dict[str, str]:
     sentences = {
         "Rows": report["data"]["rule"],
         "Options": options and f"From the model's recipe: {options}.",
+        "Domains": _UNNAMED if list(report["domains"]) == [report["data"]["name"]] else "",
         "Gap": _gap(report),
         "Intervals": _intervals(report),
     }
@@ -32,7 +34,10 @@ def _gap(report: Report) -> str:
         )
     if report["model"]["validation"] is None:
         return "Unknown. Only a run folder or a zoo model has a card with its validation score and seen domains."
-    if all(domain["seen"] for domain in report["domains"].values()):
+    seen = {domain["seen"] for domain in report["domains"].values()}
+    if seen == {None}:
+        return "Unknown, because the domains had other names when the model was trained."
+    if seen == {True}:
         return "Unknown, because the model was trained on every one of these domains."
     return f"Unknown, because {metric} is undefined on the validation data or on the unseen domains."
 
@@ -41,7 +46,7 @@ def _intervals(report: Report) -> str:
     bootstrap, units = report["bootstrap"], report["pooled"]["units"]
     if not bootstrap["resamples"]:
         return ""
-    unit = "images" if bootstrap["unit"] == "image" else f"groups ({bootstrap['unit']})"
+    unit = {"image": "images", "group": "groups"}.get(bootstrap["unit"], f"groups ({bootstrap['unit']})")
     if units < FEWEST_UNITS:
         return f"None, because they take {FEWEST_UNITS} {unit} and the data has {units}."
     sizes = [domain["units"] for domain in report["domains"].values()]

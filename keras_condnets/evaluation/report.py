@@ -25,7 +25,7 @@ class Summary(TypedDict):
 
 class DomainSummary(Summary):
     seen: bool | None
-    """Whether the model was trained on a domain of this name. `None` if it has no card."""
+    """Whether the model was trained on a domain of this name. `None` if that is not known."""
     gap: float | None
 
 

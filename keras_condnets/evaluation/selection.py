@@ -16,6 +16,7 @@ from keras_condnets.files import PathLike
 from keras_condnets.tasks.task import Array
 
 Split: TypeAlias = Literal["test", "validation", "train", "all"]
+_POSITION = "position in the run"
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,7 @@ class Selection:
     split: str
     rule: str
     seen_domains: set[str] | None
-    """As `text_key` spells them. `None` if the model has no card."""
+    """As `text_key` spells them. `None` if that is not known."""
     warnings: list[str]
 
 
@@ -50,17 +51,20 @@ def select_rows(
 
     rule = f"All {counted(len(parts), 'image')} were scored."
     if not chosen.all():
-        which = f"the rows marked {split}" if own is None else f"the run's own {split} rows"
-        rule = f"Scored {chosen.sum():,} of {len(parts):,} images: {which}. --split chooses others."
+        which = f"the rows marked {split}" if own is None else f"that run's {split} rows"
+        rule = f"Scored {chosen.sum():,} of {len(parts):,} images: {which}. The option --split chooses others."
     seen = origin.card["data"]["seen_domains"] if origin else None
+    if warnings and not set(seen or ()) & set(dataset.table["domain"]):
+        seen = None  # The model has met this data, so its domains must have had other names then.
     if own is not None:
-        rule = f"This is the data of the model's run. {rule}"
+        rule = f"The model's run used this data. {rule}"
         seen = [*(seen or ()), *dataset.table["domain"][own == "train"].unique()]
-        for part, use in (("train", "was trained on"), ("validation", "had its checkpoint and threshold chosen on")):
-            if count := int((own[chosen] == part).sum()):
-                warnings.append(
-                    f"The model {use} {count:,} of these {chosen.sum():,} images, which flatters its scores."
-                )
+        uses = {"train": "was trained on", "validation": "was validated on"}
+        met = [f"{use} {count:,}" for part, use in uses.items() if (count := (own[chosen] == part).sum())]
+        if met:
+            warnings.append(
+                f"Of these {chosen.sum():,} images, the model {' and '.join(met)}, which flatters its scores."
+            )
     return Selection(dataset.select(chosen), split, rule, None if seen is None else set(map(text_key, seen)), warnings)
 
 
@@ -84,8 +88,13 @@ def _parts_of_run(
             "The model was trained on this data, but the run's split cannot be found again in it. "
             "Scores may include images that it was trained on."
         ]
-    parts = {name: part for part in ("test", "validation", "train") for name in getattr(splits, part).table["name"]}
-    return np.array([parts.get(name, "") for name in dataset.table["name"]]), []
+    parts = np.full(len(then), "", object)
+    for part in ("train", "validation", "test"):
+        parts[getattr(splits, part).table[_POSITION]] = part
+    if dataset.fingerprint() == record["fingerprint"]:
+        return parts, []
+    by_name = dict(zip(then.table["name"], parts, strict=True))
+    return np.array([by_name.get(name, "") for name in dataset.table["name"]]), []
 
 
 def _as_the_run_read_it(model: keras.Model, origin: Origin, source: PathLike | None, dataset: Dataset) -> Dataset:
@@ -94,4 +103,4 @@ def _as_the_run_read_it(model: keras.Model, origin: Origin, source: PathLike | N
     wanted = data.DataOptions.model_validate(options)
     if source is not None and dataset.options != wanted.model_copy(update={"task": dataset.task, "drop_leaks": True}):
         dataset = with_metadata_domains(load_like(model, source, options), origin.trained_on["metadata"])
-    return replace(dataset, options=wanted)
+    return replace(dataset, options=wanted, table=dataset.table.assign(**{_POSITION: range(len(dataset))}))

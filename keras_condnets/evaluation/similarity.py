@@ -50,6 +50,14 @@ class _Sight(NamedTuple):
     origin: Array
     stride: Array
 
+    def nearby(self) -> tuple[Array, tuple[float, float, float, float]]:
+        """The features around the chosen cells, and their left, right, bottom and top edge in the image."""
+        margin = CONTEXT * self.maps.shape[-1]
+        first = np.maximum(self.cells.min(axis=0) - margin, 0)
+        last = np.minimum(self.cells.max(axis=0) + margin + 1, self.features.shape[1::-1])
+        (left, top), (right, bottom) = (self.origin + self.stride * corner for corner in (first, last))
+        return self.features[first[1] : last[1], first[0] : last[0]], (left, right, bottom, top)
+
 
 def similarity_maps(
     model: zoo.ModelLike,
@@ -95,7 +103,9 @@ def _look(reader: keras.Model, layer: NeighborhoodSimilarity, task: Task, image:
     if points.shape[1:] != (2,) or not ((points >= 0) & (points < size[::-1])).all():
         raise InputError(f"Expected `pixels` as x, y within {size[1]} x {size[0]}. Received: {pixels}")
     image = np.asarray(resample(image, working))
-    features, similarities = (np.asarray(x[0], np.float32) for x in reader.predict_on_batch(image[None]))
+    features, similarities = (
+        keras.ops.convert_to_numpy(x[0]).astype(np.float32) for x in reader(image[None], training=False)
+    )
 
     # A dense model pads up to its grid. After that, unpadded convolutions trim both sides alike.
     grid, count = task.description.grid, np.array(features.shape[1::-1])
@@ -110,30 +120,27 @@ def _look(reader: keras.Model, layer: NeighborhoodSimilarity, task: Task, image:
 
 
 def _draw(sights: list[_Sight], task: Task) -> Figure:
-    shown = np.argsort(-sights[0].features.std(axis=(0, 1)))[:FEATURES_SHOWN]
+    parts = [sight.nearby() for sight in sights]
+    shown = np.argsort(-parts[0][0].std(axis=(0, 1)))[:FEATURES_SHOWN]
+    # One scale along a row, or the change with appearance would be scaled away.
+    values = np.concatenate([features.reshape(-1, features.shape[-1]) for features, _ in parts])
     pixels, size = sights[0].maps.shape[:2]
     titles = ["Image", *(f"Feature {k}" for k in shown), *(f"Similarity at {i + 1}" for i in range(pixels))]
-    figure = Figure(figsize=(1.3 * len(sights) + 1.5, 1.3 * len(titles)), layout="constrained")
-    grid = figure.subplots(len(titles), len(sights), squeeze=False, subplot_kw={"xticks": [], "yticks": []})
+    figure = Figure(figsize=(1.2 * len(sights) + 1.2, 1.2 * len(titles)), layout="compressed")
+    style = {"xticks": [], "yticks": [], "facecolor": "0.6"}
+    grid = figure.subplots(len(titles), len(sights), squeeze=False, subplot_kw=style)
     for axes, title in zip(grid[:, 0], titles, strict=True):
         axes.set_ylabel(title, fontsize="small")
-    for column, sight in zip(grid.T, sights, strict=True):
-        picture, features, around = column[0], column[1:-pixels], column[-pixels:]
+    for column, sight, (features, edges) in zip(grid.T, sights, parts, strict=True):
+        picture, reach = column[0], sight.stride * size / 2
         picture.imshow(overlay(sight.image, None, task), interpolation="nearest")
-        (left, top), (right, bottom) = sight.origin, sight.origin + sight.stride * sight.features.shape[1::-1]
-        for axes, k in zip(features, shown, strict=True):
-            # One scale along a row, or the change with appearance would be scaled away.
-            low, high = (extreme([extreme(other.features[..., k]) for other in sights]) for extreme in (np.min, np.max))
-            axes.imshow(sight.features[..., k], "gray", vmin=low, vmax=high, extent=(left, right, bottom, top))
-        centres, reach = sight.origin + sight.stride * (sight.cells + 0.5), sight.stride * size / 2
-        for i, (axes, centre) in enumerate(zip(around, centres, strict=True)):
-            drawn = axes.imshow(sight.maps[i], "RdBu_r", vmin=-1, vmax=1)
+        picture.set(xlim=edges[:2], ylim=edges[2:])
+        for axes, k in zip(column[1:-pixels], shown, strict=True):
+            axes.imshow(features[..., k], "gray", vmin=values[:, k].min(), vmax=values[:, k].max())
+        for i, centre in enumerate(sight.origin + sight.stride * (sight.cells + 0.5)):
+            drawn = column[i - pixels].imshow(sight.maps[i], "RdBu_r", vmin=-1, vmax=1)
             badge = {"boxstyle": "circle,pad=0.1", "facecolor": "gold", "linewidth": 0}
             picture.text(*centre, str(i + 1), ha="center", va="center", fontsize="x-small", bbox=badge)
             picture.add_patch(Rectangle(centre - reach, *(2 * reach), fill=False, color="gold", linewidth=0.6))
-        first = np.maximum(centres.min(axis=0) - 2 * CONTEXT * reach, -0.5)
-        last = np.minimum(centres.max(axis=0) + 2 * CONTEXT * reach, np.subtract(sight.image.shape[1::-1], 0.5))
-        for axes in (picture, *features):
-            axes.set(xlim=(first[0], last[0]), ylim=(last[1], first[1]))
-    figure.colorbar(drawn, ax=grid[-pixels:], ticks=[-1, 0, 1])
+    figure.colorbar(drawn, ax=grid, ticks=[-1, 0, 1], shrink=pixels / len(titles), anchor=(0, 0))
     return figure

@@ -12,7 +12,7 @@ from keras_condnets.evaluation.wording import percent, words
 from keras_condnets.inference.overlays import class_color, overlay
 from keras_condnets.tasks import Classification, Detection, Segmentation, Tally, Task, metrics
 from keras_condnets.tasks.scale import Size
-from keras_condnets.tasks.task import Array, rows_of, stack
+from keras_condnets.tasks.task import Array, stack
 from keras_condnets.zoo.cards import Scores
 
 MOST_CLASSES_FOR_AUC_INTERVAL = 20
@@ -133,14 +133,11 @@ class DenseView(View):
         """How many pixels or points each example has wrong."""
 
     def worst_first(self, tallies: Tally) -> Array:
-        # By score, a speck on an empty image would be as bad as can be, and a page of specks shows nothing.
-        mistakes = self.mistakes(tallies)
-        wrong = np.flatnonzero(mistakes)
-        if not len(wrong):
-            return wrong
-        scores = [self.task.scores(rows_of(tallies, row))[self.task.metric] or 0 for row in wrong[:, None]]
-        slight = mistakes[wrong] < np.median(mistakes[wrong]) / 10
-        return wrong[np.lexsort((-mistakes[wrong], scores, slight))]
+        # On its own, a speck on an empty image scores as badly as can be. So each is scored with an average image.
+        average = {key: values.mean(axis=0) for key, values in tallies.items()}
+        wrong = np.flatnonzero(self.mistakes(tallies))
+        pairs = ({key: np.stack([tallies[key][row], average[key]]) for key in tallies} for row in wrong)
+        return wrong[np.argsort([self.task.scores(pair)[self.task.metric] or 0 for pair in pairs], kind="stable")]
 
     def panels(self, image: Array, target: Array, outputs: Mapping[str, Array]) -> list[Panel]:
         answers = [(name, self.task.decode(output, image.shape[:2])) for name, output in outputs.items()]

@@ -1,6 +1,7 @@
 import json
 from html.parser import HTMLParser
 
+import keras
 import numpy as np
 import pytest
 from PIL import Image
@@ -144,6 +145,12 @@ def test_a_dataset_with_its_classes_in_another_order_is_refused(classifier, patc
     dataset = kc.data.load(patches[0] / "all.csv", class_names=["light", "dark"])
     with pytest.raises(kc.InputError, match="class_names"):
         kc.evaluate(classifier, dataset)
+
+
+def test_a_model_that_gives_logits_is_refused(classifier, patches):
+    logits = keras.Model(classifier.input, keras.ops.log(classifier.output))
+    with pytest.raises(kc.InputError, match="softmax"):
+        kc.evaluate(logits, patches[0] / "all.csv", changes={"data.classes": ["dark", "light"]})
 
 
 def test_black_and_white_masks_score_a_model_with_named_classes(by_brightness, tmp_path):

@@ -18,7 +18,9 @@ def folder(patches, tmp_path_factory):
     folder = shutil.copytree(patches[0], tmp_path_factory.mktemp("own") / "data")
     table = patches[1].rename(columns={"image": "photo", "site": "lab", "patient": "donor"})
     table.to_csv(folder / "own.csv", index=False)
-    table.assign(lab=["A", "x", "y"] * 24).drop(columns="donor")[:60].to_csv(folder / "other.csv", index=False)
+    table.assign(lab=["A", "x", "y"] * 24, stain=["HE", "IHC"] * 36).drop(columns="donor")[:60].to_csv(
+        folder / "other.csv", index=False
+    )
     return folder
 
 
@@ -47,24 +49,31 @@ def test_the_validation_rows_are_found_again_in_a_moved_copy_read_with_other_col
     changes = {"data.columns.group": "", "data.columns.domain": "donor"}
     report = kc.evaluate(run, moved, split="validation", changes=changes, resamples=0)
     assert report["pooled"]["scores"] == pytest.approx(run.card["validation"])
-    assert "checkpoint" in report["warnings"][0]
+    assert "was validated on" in report["warnings"][0]
+
+
+def test_a_filter_on_the_runs_data_does_not_hide_its_training_rows(run, folder):
+    report = kc.evaluate(run, folder / "own.csv", changes={"data.where.label": "dark"}, split="all", resamples=0)
+    assert f"Of these 36 images, the model was trained on {run.card['data']['examples']['train'] // 2} " in str(report)
 
 
 def test_scoring_training_rows_is_said_and_their_domains_are_seen(run, folder):
     report = kc.evaluate(run, folder / "own.csv", split="all", resamples=0)
-    assert f"was trained on {run.card['data']['examples']['train']} of these 72" in report["warnings"][0]
+    assert f"was trained on {run.card['data']['examples']['train']} and was validated" in report["warnings"][0]
     assert {name: domain["seen"] for name, domain in report["domains"].items()} == {"a": True, "b": True, "c": False}
     assert report["gap"]["unseen"] == report["domains"]["c"]["scores"]["auc"]
 
 
-def test_training_data_that_has_changed_since_is_flagged(run, folder):
+@pytest.mark.parametrize(("domain", "seen"), [("lab", {True, False}), ("expected", {None})])
+def test_training_data_that_has_changed_since_is_flagged_and_does_not_pass_for_unseen(run, folder, domain, seen):
     original = (folder / "own.csv").read_text()
     (folder / "own.csv").write_text(original.replace("dark", "light", 1))
     try:
-        report = kc.evaluate(run, folder / "own.csv", resamples=0)
+        report = kc.evaluate(run, folder / "own.csv", changes={"data.columns.domain": domain}, resamples=0)
     finally:
         (folder / "own.csv").write_text(original)
     assert "cannot be found again" in report["warnings"][0]
+    assert {domain["seen"] for domain in report["domains"].values()} == seen
 
 
 def test_the_command_carries_over_the_options_that_apply_to_other_data(run, folder, tmp_path):
@@ -77,9 +86,9 @@ def test_the_command_carries_over_the_options_that_apply_to_other_data(run, fold
     assert f"{100 * report['domains']['x']['scores']['auc']:.1f}" in result.output
     assert "bands = [3, 2, 1]" in result.output
 
-    result = CliRunner().invoke(app, [*command, "--overwrite", "--set", "data.bands=", "--column", "domain=label"])
+    result = CliRunner().invoke(app, [*command, "--overwrite", "--set", "data.bands=", "--column", "domain=stain"])
     assert "bands" not in result.output
-    assert set(json.loads((tmp_path / "report.json").read_text(encoding="utf-8"))["domains"]) == {"dark", "light"}
+    assert set(json.loads((tmp_path / "report.json").read_text(encoding="utf-8"))["domains"]) == {"HE", "IHC"}
 
 
 def test_the_command_reports_bad_data_without_a_traceback(run, tmp_path):
