@@ -107,7 +107,9 @@ class _Alone(keras.Model):
         super().__init__(name="alone")
         self.layer, self.built = layer, True
         others = keras.tree.flatten(args)[1:]
-        self.replay = lambda x: layer(*keras.tree.pack_sequence_as(args, [x, *others]), **kwargs)
+        self.replay: Callable[[Tensor], Any] = lambda x: layer(
+            *keras.tree.pack_sequence_as(args, [x, *others]), **kwargs
+        )
 
     def call(self, x: Tensor) -> Tensor:
         return keras.tree.flatten(self.replay(x))[0]

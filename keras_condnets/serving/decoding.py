@@ -10,10 +10,9 @@ import tensorflow as tf
 
 from keras_condnets.data.pixels import LUMA, SENSOR_BITS
 from keras_condnets.ops.types import Tensor
+from keras_condnets.serving.protocol import Manifest
 from keras_condnets.serving.refusals import only_if, within_limit
 
-CHANNELS = (1, 3)
-"""Those of the models that an image file can feed."""
 EXIF_REACH = 2**17
 """Bytes from the start of a JPEG within which its EXIF block ends. The block itself has at most 2**16."""
 ORIENTATION_TAG = 0x0112
@@ -23,14 +22,40 @@ _OTHER_FORMAT = (
 )
 
 
-def decode(file: Tensor, channels: int, max_pixels: int) -> Tensor:
-    """Float32 `(height, width, channels)` pixels in 0..255. The size is checked from the header, before decoding."""
+def reads_files(manifest: Manifest) -> bool:
+    """Whether a picture's red, green and blue hold all that the model takes."""
+    return max(manifest.bands) <= 3 if manifest.bands else manifest.channels in (1, 3)
+
+
+def decode(file: Tensor, manifest: Manifest) -> Tensor:
+    """Float32 `(height, width, channels)` pixels in 0..255, read with the bands and range that the model learnt on."""
+    samples, is_deep = _samples(file, manifest.max_pixels)
+    if manifest.bands:
+        samples = tf.gather(samples, [band - 1 for band in manifest.bands], axis=-1)
+    if manifest.value_range:
+        black, white = manifest.value_range
+        message = f"The image has 8 bits, and the model was trained with white at {white:g}."
+        samples = only_if(is_deep | (white <= 255), samples, message)
+    else:
+        black, white = 0, tf.cond(is_deep, lambda: _sensor_white(samples), lambda: 255.0)
+    pixels = tf.clip_by_value((samples - black) * (255 / (white - black)), 0, 255)
+    if pixels.shape[-1] == manifest.channels:
+        return pixels
+    if manifest.channels == 3:
+        return tf.repeat(pixels, 3, axis=-1)
+    luma = sum(pixels[..., band : band + 1] * weight for band, weight in enumerate(LUMA))
+    return tf.cond(is_deep | bool(manifest.value_range), lambda: tf.minimum(luma, 255), lambda: tf.round(luma))
+
+
+def _samples(file: Tensor, max_pixels: int) -> tuple[Tensor, Tensor]:
+    """Upright RGB values as stored, and whether they have 16 bits. The header's size is checked before decoding."""
     header = _bytes_of(file, 64)
 
     def has(magic: bytes, at: int = 0) -> Tensor:
         return tf.reduce_all(header[at : at + len(magic)] == list(magic))
 
     is_png, is_jpeg = has(b"\x89PNG") & has(b"IHDR", 12), has(b"\xff\xd8\xff")
+    is_deep = is_png & (header[24] == 16)
     bmp_header, bmp_bits, bmp_compression = (_number(header, at, size) for at, size in ((14, 4), (28, 2), (30, 4)))
     is_bmp = has(b"BM") & (bmp_header >= 40) & tf.reduce_any(bmp_bits == [8, 24, 32]) & (bmp_compression == 0)
     file = only_if(is_png | is_jpeg | is_bmp, file, _OTHER_FORMAT)
@@ -38,19 +63,19 @@ def decode(file: Tensor, channels: int, max_pixels: int) -> Tensor:
     def checked(height: Tensor, width: Tensor) -> Tensor:
         return within_limit(file, height, width, max_pixels)
 
-    def png() -> tuple[Tensor, Tensor]:
+    def png() -> Tensor:
         content = checked(_number(header, 20, 4, big_endian=True), _number(header, 16, 4, big_endian=True))
         return tf.cond(
-            header[24] == 16,
-            lambda: (_from_sensor_depth(tf.io.decode_png(content, 3, "uint16")), True),
-            lambda: _eight_bits(tf.io.decode_png(content, 3)),
+            is_deep,
+            lambda: _as_float(tf.io.decode_png(content, 3, "uint16")),
+            lambda: _as_float(tf.io.decode_png(content, 3)),
         )
 
-    def jpeg() -> tuple[Tensor, Tensor]:
+    def jpeg() -> Tensor:
         content = checked(*tf.unstack(tf.io.extract_jpeg_shape(file)[:2]))
-        return _eight_bits(_upright(tf.io.decode_jpeg(content, 3, dct_method="INTEGER_ACCURATE"), _orientation(file)))
+        return _as_float(_upright(tf.io.decode_jpeg(content, 3, dct_method="INTEGER_ACCURATE"), _orientation(file)))
 
-    def bmp() -> tuple[Tensor, Tensor]:
+    def bmp() -> Tensor:
         height = tf.cast(_number(header, 22, 4), "int32")  # Negative if the rows run from the top.
         content = checked(tf.abs(height), _number(header, 18, 4))
 
@@ -58,25 +83,20 @@ def decode(file: Tensor, channels: int, max_pixels: int) -> Tensor:
             colours = tf.reshape(_bytes_of(tf.strings.substr(content, 14 + bmp_header, _long(1024)), 1024), (256, 4))
             return tf.gather(tf.cast(colours[:, 2::-1], "uint8"), tf.cast(tf.io.decode_bmp(content)[..., 0], "int32"))
 
-        return _eight_bits(tf.cond(bmp_bits == 8, through_palette, lambda: tf.io.decode_bmp(content)[..., :3]))
+        return _as_float(tf.cond(bmp_bits == 8, through_palette, lambda: tf.io.decode_bmp(content)[..., :3]))
 
-    rgb, is_deep = tf.cond(is_png, png, lambda: tf.cond(is_jpeg, jpeg, bmp))
-    rgb.set_shape((None, None, 3))
-    if channels == 3:
-        return rgb
-    luma = sum(rgb[..., band : band + 1] * weight for band, weight in enumerate(LUMA))
-    return tf.cond(is_deep, lambda: tf.minimum(luma, 255), lambda: tf.round(luma))
+    rgb = tf.cond(is_png, png, lambda: tf.cond(is_jpeg, jpeg, bmp))
+    return tf.ensure_shape(rgb, (None, None, 3)), is_deep
 
 
-def _eight_bits(samples: Tensor) -> tuple[Tensor, bool]:
-    return tf.cast(samples, "float32"), False
+def _as_float(samples: Tensor) -> Tensor:
+    return tf.cast(samples, "float32")
 
 
-def _from_sensor_depth(samples: Tensor) -> Tensor:
-    """As in `data.full_scale`, white is the top of the smallest sensor depth that holds every sample."""
-    samples, tops = tf.cast(samples, "float32"), tf.constant([2.0**bits - 1 for bits in SENSOR_BITS])
-    white = tf.reduce_min(tf.where(tops >= tf.reduce_max(samples), tops, tops[-1]))
-    return tf.minimum(samples * (255 / white), 255)
+def _sensor_white(samples: Tensor) -> Tensor:
+    """As in `data.full_scale`: the top of the smallest sensor depth that holds every sample."""
+    tops = tf.constant([2.0**bits - 1 for bits in SENSOR_BITS])
+    return tf.reduce_min(tf.where(tops >= tf.reduce_max(samples), tops, tops[-1]))
 
 
 def _orientation(jpeg: Tensor) -> Tensor:

@@ -3,7 +3,9 @@
 The messages are declared here because their own package, tensorflow-serving-api, pins the version of TensorFlow.
 """
 
+import base64
 import json
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, Self
 
@@ -31,6 +33,8 @@ class Manifest:
         max_pixels: The limit for an image as it is sent.
         max_tile_pixels: The limit for an image that is at working scale already.
         fingerprint: A hash of the weights and the description, by which a client notices a change of version.
+        bands: Those of an image file that the model was trained on, if its recipe chose some.
+        value_range: The values that stood for black and white in training, if its recipe set them.
     """
 
     description: Description
@@ -38,6 +42,8 @@ class Manifest:
     max_pixels: int
     max_tile_pixels: int
     fingerprint: str
+    bands: Sequence[int] | None = None
+    value_range: Sequence[float] | None = None
 
     def to_json(self) -> dict[str, Any]:
         return {"format": FORMAT, **asdict(self)}
@@ -53,6 +59,10 @@ class Manifest:
 def pack(images: Array) -> bytes:
     """An NHWC batch for `serve_tiles`: its shape as four int32, then its values as float32, all little-endian."""
     return np.array(images.shape, "<i4").tobytes() + np.asarray(images, "<f4").tobytes()
+
+
+def rest_request(signature: str, content: bytes) -> dict[str, Any]:
+    return {"signature_name": signature, "instances": [{"b64": base64.b64encode(content).decode()}]}
 
 
 def unpack(tensor: bytes) -> Array:

@@ -1,7 +1,5 @@
 """Writing a SavedModel that a stock TF Serving can run, and proving it."""
 
-import base64
-import io
 import json
 from pathlib import Path
 from typing import Any
@@ -9,8 +7,8 @@ from typing import Any
 import keras
 import numpy as np
 import tensorflow as tf
-from PIL import Image
 
+from keras_condnets.data import read_image
 from keras_condnets.files import write_text
 from keras_condnets.inference.networks import KerasNetwork
 from keras_condnets.serving import protocol
@@ -36,7 +34,7 @@ def write(model: keras.Model, manifest: Manifest, folder: Path) -> None:
             archive.add_endpoint(name, run, [spec])
         archive.write_out(str(folder), verbose=False)
 
-        batches = _requests(signatures, sample_images(model))
+        batches = _requests(signatures, sample_images(model), folder / "sample.png")
         _verify(model, signatures, folder, batches)
 
     (folder / EXTRAS).mkdir()
@@ -69,14 +67,23 @@ def _trial(model: keras.Model, inputs: Array) -> None:
     compare(run(tf.constant(inputs)).numpy(), keras_answer(model, inputs))
 
 
-def _requests(signatures: Signatures, images: Array) -> dict[str, Any]:
-    """One batch for each signature, all of the same picture."""
-    batches = {PIXELS: images, TILES: [protocol.pack(images)], DESCRIBE: [b""]}
+def _requests(signatures: Signatures, images: Array, scratch: Path) -> dict[str, Any]:
+    """One batch for each signature. The pixels are those that `predict` would read from the file."""
+    manifest, batches = signatures.manifest, dict[str, Any]()
     if BYTES in signatures.endpoints():
-        file = io.BytesIO()
-        Image.fromarray(images[0].astype(np.uint8).squeeze()).save(file, "PNG")
-        batches[BYTES] = [file.getvalue()]
-    return batches
+        black, white = np.clip(manifest.value_range or (0, 255), 0, 2**16 - 1)
+        noise = np.random.default_rng(0).uniform(black, white, (*images.shape[1:3], 3))
+        needs_16_bits = manifest.value_range and manifest.value_range[1] > 255
+        batches[BYTES] = [tf.io.encode_png(noise.astype(np.uint16 if needs_16_bits else np.uint8)).numpy()]
+        scratch.write_bytes(batches[BYTES][0])
+        reading: dict[str, Any] = {
+            "channels": manifest.channels,
+            "bands": manifest.bands,
+            "value_range": manifest.value_range,
+        }
+        images = np.array([read_image(scratch, **reading)], np.float32)
+        scratch.unlink()
+    return batches | {PIXELS: images, TILES: [protocol.pack(images)], DESCRIBE: [b""]}
 
 
 def _verify(model: keras.Model, signatures: Signatures, folder: Path, batches: dict[str, Any]) -> None:
@@ -97,13 +104,13 @@ def _verify(model: keras.Model, signatures: Signatures, folder: Path, batches: d
     at_full_size = np.asarray(resample(predicted, images.shape[1:3])) if signatures.task.dense else predicted
     compare(replies[PIXELS]["probabilities"][0], at_full_size)
     for name, found in replies.get(BYTES, {}).items():
-        if found.dtype != object:
+        if name in ("probabilities", "coverage"):  # Unlike a label or a count, these do not jump at the threshold.
             compare(found, replies[PIXELS][name])
 
 
 def _sample_request(batches: dict[str, Any]) -> str:
     if BYTES in batches:
-        request = {"signature_name": BYTES, "instances": [{"b64": base64.b64encode(batches[BYTES][0]).decode()}]}
+        request = protocol.rest_request(BYTES, batches[BYTES][0])
     else:
         request = {"signature_name": PIXELS, "instances": batches[PIXELS].astype(int).tolist()}
     return json.dumps(request) + "\n"

@@ -29,7 +29,7 @@ class Signatures:
 
     def endpoints(self) -> dict[str, tuple[Callable[[Tensor], Outputs], tf.TensorSpec]]:
         on_strings = {TILES: self.tiles, DESCRIBE: self.describe}
-        if self.channels in decoding.CHANNELS:
+        if decoding.reads_files(self.manifest):
             on_strings[BYTES] = self.files
         return {
             PIXELS: (self.pixels, tf.TensorSpec((None, None, None, self.channels), "float32", INPUTS[PIXELS])),
@@ -45,7 +45,7 @@ class Signatures:
         return self._respond(images, lambda image: image, lambda answer: answer.brief | answer.maps)
 
     def files(self, files: Tensor) -> Outputs:
-        read = partial(decoding.decode, channels=self.channels, max_pixels=self.manifest.max_pixels)
+        read = partial(decoding.decode, manifest=self.manifest)
         return self._respond(files, read, lambda answer: answer.brief)
 
     def tiles(self, batches: Tensor) -> Outputs:

@@ -28,7 +28,7 @@ class Rest:
         self.session = requests.Session()
 
     def __call__(self, signature: str, content: bytes) -> dict[str, bytes]:
-        body = {"signature_name": signature, "instances": [{"b64": base64.b64encode(content).decode()}]}
+        body = protocol.rest_request(signature, content)
         try:
             # The images go where the user said, and nowhere else.
             response = self.session.post(self.url, json=body, timeout=self.timeout, allow_redirects=False)

@@ -1,7 +1,7 @@
 import io
 import struct
 import zlib
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 import pytest
@@ -11,7 +11,10 @@ from skimage import data
 
 import keras_condnets as kc
 from keras_condnets.serving.decoding import decode
+from keras_condnets.serving.protocol import Manifest
 from tests.cpp_loader import run_in_cpp_loader
+
+pytestmark = pytest.mark.filterwarnings("ignore::rasterio.errors.NotGeoreferencedWarning")
 
 PHOTO = Image.fromarray(data.astronaut()).resize((37, 22))
 
@@ -50,23 +53,40 @@ FILES = {
 }
 
 
-@pytest.fixture(scope="module", params=[1, 3])
-def decoder(request):
-    run = partial(decode, channels=request.param, max_pixels=37 * 22)
-    return request.param, tf.function(run, input_signature=[tf.TensorSpec((), "string")], autograph=False)
+@cache
+def decoder(channels=3, **reading):
+    run = partial(decode, manifest=Manifest(None, channels, 37 * 22, 0, "", **reading))
+    return tf.function(run, input_signature=[tf.TensorSpec((), "string")], autograph=False)
 
 
-@pytest.mark.filterwarnings("ignore::rasterio.errors.NotGeoreferencedWarning")
+def assert_read_alike(name, folder, **reading):
+    (path := folder / "image").write_bytes(FILES[name])
+    np.testing.assert_allclose(decoder(**reading)(FILES[name]), kc.data.read_image(path, **reading), atol=1e-3)
+
+
+@pytest.mark.parametrize("channels", [1, 3])
 @pytest.mark.parametrize("name", FILES)
-def test_the_graph_reads_the_pixels_that_read_image_does(decoder, name, tmp_path):
-    channels, run = decoder
-    (path := tmp_path / "image").write_bytes(FILES[name])
-    np.testing.assert_allclose(run(FILES[name]), kc.data.read_image(path, channels=channels), atol=1e-3)
+def test_the_graph_reads_the_pixels_that_read_image_does(name, channels, tmp_path):
+    assert_read_alike(name, tmp_path, channels=channels)
+
+
+@pytest.mark.parametrize("name", ["JPEG RGB", "16 bits to 4000 x 3"])
+@pytest.mark.parametrize(
+    "reading",
+    [{"channels": 2, "bands": (3, 1)}, {"channels": 3, "bands": (2,)}, {"channels": 1, "value_range": (20, 200)}],
+)
+def test_it_takes_the_same_bands_and_range(name, reading, tmp_path):
+    assert_read_alike(name, tmp_path, **reading)
+
+
+def test_8_bits_are_refused_by_a_model_trained_on_a_wider_range():
+    with pytest.raises(tf.errors.InvalidArgumentError, match="trained with white at 10000"):
+        decoder(value_range=(0, 10000))(FILES["PNG RGB"])
 
 
 @pytest.mark.parametrize("block", [b"", b"MM", b"II*\0\xff\xff\xff\xff", b"II*\0\x08\0\0\0\xff\xff"])
-def test_a_damaged_exif_block_is_ignored(decoder, block):
-    _, run = decoder
+def test_a_damaged_exif_block_is_ignored(block):
+    run = decoder(channels=3)
     damaged = encoded(PHOTO, "JPEG", exif=b"Exif\0\0" + block)
     np.testing.assert_array_equal(run(damaged), run(FILES["JPEG RGB"]))
 
