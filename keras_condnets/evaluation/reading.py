@@ -24,7 +24,7 @@ from keras_condnets.models import describe
 from keras_condnets.zoo.cards import RECIPE, Card
 
 MASK_OPTIONS = ("mask_values", "mask_threshold", "ignore")
-PORTABLE = ("bands", "value_range", "classes", *MASK_OPTIONS)
+PORTABLE = ("bands", "value_range", "appearance", "classes", *MASK_OPTIONS)
 """What a sensor's or a labeller's values mean. The other options describe one particular set of files."""
 
 
@@ -49,7 +49,7 @@ class Origin:
 
     def table_for(self, source: PathLike) -> dict[str, Any] | None:
         """The table of the recipe that reads this very source."""
-        tables = (self.trained_on, *self.tested_on)
+        tables = (self.trained_on, *(table for table in self.tested_on if not _is_shifted(table)))
         return next((table for table in tables if _place(table["source"]) == _place(source)), None)
 
     def options_for(self, source: PathLike) -> dict[str, Any]:
@@ -57,6 +57,8 @@ class Origin:
         if table := self.table_for(source):
             return options_in(table)
         options = options_in(self.trained_on)
+        if _is_shifted(options):
+            del options["appearance"]
         roles = {role: name for role, name in options.get("columns", {}).items() if name}
         present = _found_in(Path(source), set(map(_squeezed, roles.values()))) if roles else set()
         columns = {role: name for role, name in roles.items() if _squeezed(name) in present}
@@ -143,6 +145,11 @@ def _check_fit(dataset: Dataset, carried: Mapping[str, Any]) -> None:
         values = (dataset.image(i) * ((white - black) / 255) + black for i in rows)
         if all(x.min() > -0.5 and x.max() < max(black, 255) + 0.5 for x in values):
             raise InputError(f"The images of {dataset.name} hold nothing above 255, and white is at {white:g}.")
+
+
+def _is_shifted(table: Mapping[str, Any]) -> bool:
+    """Whether a table makes up a new domain from its source. Preprocessing, by contrast, belongs to the model."""
+    return "appearance" in table and not data.Appearance.model_validate(table["appearance"]).is_preprocessing
 
 
 def _place(source: PathLike) -> Path:

@@ -109,3 +109,10 @@ def test_an_option_of_the_run_that_would_wipe_out_other_data_is_refused(by_brigh
         read_for(model, origin, tmp_path, {})
     dataset, carried = read_for(model, origin, tmp_path, {f"data.{key}": None})
     assert (dataset.target(0).sum(), dataset.image(0).max(), carried) == (36, 255, {})
+
+
+def test_preprocessing_carries_over_and_a_made_up_shift_does_not():
+    shifted = {"source": "new", "appearance": {"kind": "mnist_p"}}
+    equalized = {"source": "old", "appearance": {"kind": "equalized"}}
+    assert Origin({}, equalized, [shifted]).options_for("new") == {"appearance": {"kind": "equalized"}}
+    assert Origin({}, shifted, []).options_for("other") == {}
