@@ -4,6 +4,7 @@ import random
 import sys
 import warnings
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import keras_tuner
@@ -11,7 +12,7 @@ from keras_tuner.engine.trial import TrialStatus
 from sklearn.exceptions import ConvergenceWarning
 
 from keras_condnets.tuning.hypermodel import HyperModel
-from keras_condnets.tuning.space import Values
+from keras_condnets.tuning.space import Values, is_plain
 from keras_condnets.tuning.trials import Trial
 
 DEFAULT_TRIALS = 20
@@ -40,7 +41,9 @@ def as_trial(hypermodel: HyperModel, values: Mapping[str, Any]) -> Trial:
 class _Guided(keras_tuner.Oracle):
     def __init__(self, hypermodel: HyperModel, trials: int | None, **algorithm: Any) -> None:
         hp = keras_tuner.HyperParameters()
-        self.hypermodel, self.first = hypermodel, [hypermodel.space.draw(hp)]
+        hypermodel.space.draw(hp)
+        # At every learning rate, so that the baseline is as well tuned as its rivals.
+        self.hypermodel, self.first = hypermodel, list(filter(is_plain, hypermodel.space))
         super().__init__(
             objective=hypermodel.objective,
             hyperparameters=hp,
@@ -59,9 +62,10 @@ class _Guided(keras_tuner.Oracle):
     def propose(self, trial_id: str) -> dict[str, Any]:
         with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):  # Usual with a few points.
             proposal: dict[str, Any] = super().populate_space(trial_id)
-        if proposal["values"] and self.is_new(proposal["values"]):
-            return proposal
         # The Bayesian oracle proposes its favourite again, and the random one gives up before the last few are drawn.
+        return proposal if proposal["values"] and self.is_new(proposal["values"]) else self.any_untried()
+
+    def any_untried(self) -> dict[str, Any]:
         untried = list(filter(self.is_new, self.hypermodel.space))
         return _running(random.Random(self.seed).choice(untried)) if untried else {"status": TrialStatus.STOPPED}
 
@@ -82,22 +86,21 @@ class _Hyperband(_Guided, keras_tuner.oracles.HyperbandOracle):
     """Hyperband stops where it is when trials or settings run out, so the leader is then given a full-length trial."""
 
     def propose(self, trial_id: str) -> dict[str, Any]:
-        if self.remaining_trials() != 1 or len(self.trials) == 1:
+        if self.remaining_trials() != 1:
             proposal: dict[str, Any] = keras_tuner.oracles.HyperbandOracle.populate_space(self, trial_id)
             if proposal["status"] != TrialStatus.STOPPED:
-                last = self.remaining_trials() == 1
-                return _running(self.hypermodel.space.tidy(proposal["values"])) if last else proposal
+                return proposal
         if self.ongoing_trials:
             return {"status": TrialStatus.IDLE}
-        short = [
-            (as_trial(self.hypermodel, trial.hyperparameters.values), trial.score)
+        ended = [
+            replace(as_trial(self.hypermodel, trial.hyperparameters.values), score=trial.score)
             for trial in self.trials.values()
             if trial.status == TrialStatus.COMPLETED
         ]
-        ranked = [(trial.epochs, score, trial.values) for trial, score in short if trial.epochs]
-        if ranked and self.is_new(leader := max(ranked, key=lambda entry: entry[:2])[2]):
-            return _running(leader)
-        return {"status": TrialStatus.STOPPED}
+        if not (short := [trial for trial in ended if trial.epochs]):
+            return self.any_untried() if self.max_trials else {"status": TrialStatus.STOPPED}
+        leader = max(short, key=lambda trial: (trial.epochs, trial.score)).values
+        return _running(leader) if self.is_new(leader) else {"status": TrialStatus.STOPPED}
 
 
 def _running(values: Values) -> dict[str, Any]:

@@ -71,8 +71,8 @@ def verdict(table: Table, found: Sequence[Difference]) -> tuple[str | None, str]
     losers = f" Worse than {baseline}: {', '.join(one.arm for one in worse)}." if worse else ""
     if not better:
         advice = "One seed gives no measure of the noise." if table[baseline].shape[1] == 1 else "More seeds may tell."
-        lead = f"The best of the others, {main[0].arm}, has {main[0]}"
-        return None, f"No arm beats {baseline} by more than noise. {lead}, which is {main[0].finding}.{losers} {advice}"
+        near = next(one for one in main if one not in worse)
+        return None, f"No arm wins: {near.arm} has {near}, which is within noise.{losers} {advice}"
     best = better[0]
     text = f"{best.arm} wins, with {best}."
     if best.turns > 1:

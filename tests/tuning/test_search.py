@@ -30,6 +30,11 @@ def test_every_setting_that_has_an_effect_is_tried_once_and_plain_first(tiny, tm
     assert (board.best.values["neighborhood"], board.best.values["alpha"]) == (5, 0.3)
 
 
+def test_the_plain_model_gets_every_learning_rate(tiny, tmp_path, scripted):
+    search(tiny, tmp_path, 3, learning_rate=[0.1, 0.01])
+    assert [values for values, _ in scripted[:2]] == [PLAIN | {"learning_rate": rate} for rate in (0.01, 0.1)]
+
+
 def test_the_bayesian_model_spends_no_trial_on_a_repeat(tiny, tmp_path, scripted):
     table = {"algorithm": "bayesian", "conditioning": [], "neighborhood": [3, 5, 7, 9]}
     search(tiny, tmp_path, 4, **table)
