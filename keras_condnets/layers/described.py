@@ -26,6 +26,8 @@ class Description:
         grid: Tiles must start on multiples of this many pixels to give the whole image's answer.
         halo: The margin in pixels that a tile needs for that. `None` if the model looks at the whole image.
         point_radius: In pixels at working scale: how near two detections may be, and a match to its true point.
+        bands: The bands of a file, counted from 1, that the model was trained on, if they were chosen.
+        value_range: The values of a file that stood for black and white in training, if they were given.
     """
 
     task: TaskName
@@ -37,9 +39,13 @@ class Description:
     grid: int = 1
     halo: int | None = None
     point_radius: int = 5
+    bands: tuple[int, ...] | None = None
+    value_range: tuple[float, float] | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "class_names", tuple(map(str, self.class_names)))
+        for name in ("bands", "value_range"):  # JSON gives them back as lists.
+            object.__setattr__(self, name, getattr(self, name) and tuple(getattr(self, name)))
         if self.task not in get_args(TaskName):
             raise unknown("task", self.task, get_args(TaskName))
         if len(set(self.class_names)) != len(self.class_names):

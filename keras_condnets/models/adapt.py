@@ -40,7 +40,9 @@ def adapt(
         description = {"class_names": names, "threshold": 0.5, "image_size": None, "pixel_size": None, **description}
     if channels is not None and channels < 1:
         raise InputError(f"`channels` must be 1 or more. Received: {channels}")
-    new = replace(old, **description)
+    new = replace(
+        old, **description if channels in (None, model.inputs[0].shape[-1]) else {"bands": None} | description
+    )
 
     resized = head(model) if len(new.class_names) != len(old.class_names) else None
     bare = not any(isinstance(layer, Described) for layer in all_layers(model))

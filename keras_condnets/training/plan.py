@@ -9,8 +9,9 @@ import keras
 import numpy as np
 
 from keras_condnets import data, zoo
-from keras_condnets.data import Dataset, Splits
+from keras_condnets.data import DataOptions, Dataset, Splits
 from keras_condnets.errors import InputError, unknown
+from keras_condnets.evaluation.reading import with_metadata_domains
 from keras_condnets.layers import Description
 from keras_condnets.models import ARCHITECTURES, describe
 from keras_condnets.tasks import TASKS, Task
@@ -72,11 +73,8 @@ def read_data(recipe: Recipe) -> Dataset:
         grey_as_rgb = (dataset.channels, channels) == (1, 3) and not recipe.model.channels
         if names != dataset.class_names or grey_as_rgb:
             dataset = _load(recipe.data, class_names=names, channels=3 if grey_as_rgb else dataset.channels)
-    # `--metadata site --hold-out site-D` says that the sites are the domains.
-    categories = [name for name, values in dataset.metadata(recipe.data.metadata).items() if values.dtype == object]
-    if categories and set(dataset.table["domain"]) == {dataset.name}:
-        return dataset.with_domain(categories[0])
-    return dataset
+    dataset.metadata(recipe.data.metadata)  # A misspelt column shows here.
+    return with_metadata_domains(dataset, recipe.data.metadata)
 
 
 def make_plan(recipe: Recipe, dataset: Dataset | None = None) -> Plan:
@@ -89,10 +87,12 @@ def make_plan(recipe: Recipe, dataset: Dataset | None = None) -> Plan:
     splits = data.split(dataset, hold_out=wanted.hold_out, validation=wanted.validation, seed=wanted.split_seed)
     recipe, description = _settle_model(recipe, splits.train)
     recipe = _settle_training(recipe, TASKS[dataset.task](description), splits.train)
+    alike = _pixel_options(wanted)
+    recipe = recipe.updated({"test": [alike | test.model_dump(exclude_none=True) for test in recipe.test]})
     tests = tuple(read_test(test, dataset.class_names, dataset.channels) for test in recipe.test)
-    unlabelled = (
-        data.load_unlabelled(expand(wanted.unlabelled), channels=dataset.channels) if wanted.unlabelled else None
-    )
+    unlabelled = None
+    if wanted.unlabelled:
+        unlabelled = data.load_unlabelled(expand(wanted.unlabelled), DataOptions(**alike), channels=dataset.channels)
     return Plan(recipe, description, splits, dataset.fingerprint(), unlabelled, tests)
 
 
@@ -105,6 +105,14 @@ def starting_model(recipe: Recipe) -> keras.Model | None:
     if start not in names and start.replace("-", "_").isidentifier() and not Path(start).exists():
         raise unknown("architecture or model", start, names)
     return zoo.load(expand(start))
+
+
+def _pixel_options(source: Source) -> dict[str, Any]:
+    """How the training images become pixels. Any others that the model sees must be read the same way."""
+    keys = {"bands", "value_range"} | (
+        {"appearance"} if source.appearance and source.appearance.is_preprocessing else set()
+    )
+    return source.model_dump(include=keys, exclude_none=True)
 
 
 def _load(source: Source, **like: Any) -> Dataset:
@@ -145,7 +153,8 @@ def _settle_model(recipe: Recipe, train: Dataset) -> tuple[Recipe, Description]:
     scale = recipe.model.model_dump(
         include={"input_size", "image_size", "pixel_size", "point_radius"}, exclude_none=True
     )
-    return recipe, Description(train.task, train.class_names, **scale)
+    reading = recipe.data.model_dump(include={"bands", "value_range"})
+    return recipe, Description(train.task, train.class_names, **scale, **reading)
 
 
 def _settle_training(recipe: Recipe, task: Task, train: Dataset) -> Recipe:

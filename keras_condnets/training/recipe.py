@@ -16,7 +16,7 @@ from keras_condnets.zoo.cards import About
 def _anchored(text: str, info: pydantic.ValidationInfo) -> str:
     """A path becomes absolute. A name, or a path that starts with a variable, stays as it was written."""
     path = Path((info.context or {}).get("folder", ""), Path(text).expanduser())
-    is_name = text.startswith("$") or "://" in text or not (path.exists() or path.suffix)
+    is_name = text.startswith("$") or "://" in text or not (path.exists() or path.suffix[1:2].isalpha())
     return text if is_name else str(path.resolve())
 
 

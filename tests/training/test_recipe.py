@@ -38,3 +38,11 @@ def test_a_settled_recipe_reads_back_and_settles_to_itself(recipe, tmp_path):
     settled = make_plan(recipe).recipe
     (tmp_path / "recipe.toml").write_text(settled.to_toml())
     assert make_plan(Recipe.read(tmp_path / "recipe.toml")).recipe == settled != recipe
+
+
+def test_the_way_pixels_are_read_reaches_the_tests_and_the_model(recipe, stripes):
+    plan = make_plan(
+        recipe.updated({"data.bands": [3, 1], "data.value_range": [0, 510], "test": [{"source": stripes}]})
+    )
+    assert (plan.description.bands, plan.description.value_range) == ((3, 1), (0, 510))
+    assert (plan.tests[0].image(2) == plan.splits.test.image(0)).all()
