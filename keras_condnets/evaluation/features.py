@@ -12,7 +12,7 @@ from keras import ops
 from keras_condnets import models, zoo
 from keras_condnets.data import DataOptions, Dataset, load_unlabelled
 from keras_condnets.errors import InputError, unknown
-from keras_condnets.evaluation.reading import Origin, read_for, with_metadata_domains
+from keras_condnets.evaluation.reading import Origin, inherited_options, read_for, with_metadata_domains
 from keras_condnets.evaluation.turns import in_turns
 from keras_condnets.files import PathLike
 from keras_condnets.models.description import all_layers
@@ -126,7 +126,7 @@ def _feature_reader(model: keras.Model, name: str) -> keras.Model:
 def _read(model: keras.Model, origin: Origin | None, source: PathLike) -> Dataset:
     if origin and origin.table_for(source):
         return read_for(model, origin, source, {})[0]
-    options = DataOptions.model_validate(origin.options_for(source) if origin else {})
+    options = DataOptions.model_validate(inherited_options(model, origin, source))
     dataset = load_unlabelled(source, options, channels=model.inputs[0].shape[-1])
     return with_metadata_domains(dataset, origin.trained_on["metadata"] if origin else ())
 

@@ -71,11 +71,18 @@ def options_in(table: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in table.items() if key in fields and value != fields[key].default}
 
 
+def inherited_options(model: keras.Model, origin: Origin | None, source: PathLike) -> dict[str, Any]:
+    """What carries over from the recipe. A model without one still knows its bands and value range."""
+    if origin:
+        return origin.options_for(source)
+    return {key: list(value) for key in ("bands", "value_range") if (value := getattr(describe(model), key))}
+
+
 def read_for(
     model: keras.Model, origin: Origin | None, source: PathLike, changes: Mapping[str, Any]
 ) -> tuple[Dataset, dict[str, Any]]:
     """The checked data, with the model's classes and channels, and the options that came from its recipe."""
-    inherited = origin.options_for(source) if origin else {}
+    inherited = inherited_options(model, origin, source)
     options = _changed(inherited, changes)
     carried = {key: value for key, value in inherited.items() if options.get(key) == value and key != "drop_leaks"}
     table = origin and origin.table_for(source)

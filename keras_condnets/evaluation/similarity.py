@@ -87,7 +87,9 @@ def similarity_maps(
     if not len(images):
         raise InputError("Expected at least one image.")
     read = (
-        data.read_image(image, channels=channels)
+        data.read_image(
+            image, channels=channels, bands=task.description.bands, value_range=task.description.value_range
+        )
         if isinstance(image, str | os.PathLike)
         else data.as_pixels(image, channels=channels)
         for image in images

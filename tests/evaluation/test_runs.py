@@ -91,6 +91,12 @@ def test_the_command_carries_over_the_options_that_apply_to_other_data(run, fold
     assert set(json.loads((tmp_path / "report.json").read_text(encoding="utf-8"))["domains"]) == {"HE", "IHC"}
 
 
+def test_a_bare_model_file_still_reads_the_bands_it_was_trained_on(run, folder):
+    report = kc.evaluate(run.path / "model.keras", folder / "all.csv", resamples=0)
+    assert report["data"]["options_from_recipe"] == {"bands": [3, 2, 1]}
+    assert report["domains"]["c"]["scores"] == pytest.approx(run.card["scores"]["c"])
+
+
 def test_the_command_reports_bad_data_without_a_traceback(run, tmp_path):
     result = CliRunner().invoke(app, ["evaluate", str(run.path), str(tmp_path / "no.csv"), "--out", str(tmp_path)])
     assert (result.exit_code, type(result.exception)) == (1, SystemExit)
