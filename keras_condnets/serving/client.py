@@ -54,7 +54,6 @@ class Client:
         channels: Those that it takes.
         max_pixels: The most that it takes in one image or tile.
         fingerprint: A hash of its weights and description.
-        recipe_data: The `bands` and `value_range` with which its training images were read, where they were set.
     """
 
     def __init__(self, transport: Rest | Grpc, url: str) -> None:
@@ -66,8 +65,6 @@ class Client:
             raise
         self.description, self.channels = manifest.description, manifest.channels
         self.max_pixels, self.fingerprint = manifest.max_tile_pixels, manifest.fingerprint
-        reading = {"bands": manifest.bands, "value_range": manifest.value_range}
-        self.recipe_data = {key: value for key, value in reading.items() if value}
 
     def __call__(self, images: ArrayLike) -> Array:
         batch = np.asarray(images)

@@ -24,16 +24,18 @@ _OTHER_FORMAT = (
 
 def reads_files(manifest: Manifest) -> bool:
     """Whether a picture's red, green and blue hold all that the model takes."""
-    return max(manifest.bands) <= 3 if manifest.bands else manifest.channels in (1, 3)
+    bands = manifest.description.bands
+    return max(bands) <= 3 if bands else manifest.channels in (1, 3)
 
 
 def decode(file: Tensor, manifest: Manifest) -> Tensor:
     """Float32 `(height, width, channels)` pixels in 0..255, read with the bands and range that the model learnt on."""
+    bands, value_range = manifest.description.bands, manifest.description.value_range
     samples, is_deep = _samples(file, manifest.max_pixels)
-    if manifest.bands:
-        samples = tf.gather(samples, [band - 1 for band in manifest.bands], axis=-1)
-    if manifest.value_range:
-        black, white = manifest.value_range
+    if bands:
+        samples = tf.gather(samples, [band - 1 for band in bands], axis=-1)
+    if value_range:
+        black, white = value_range
         message = f"The image has 8 bits, and the model was trained with white at {white:g}."
         samples = only_if(is_deep | (white <= 255), samples, message)
     else:
@@ -44,7 +46,7 @@ def decode(file: Tensor, manifest: Manifest) -> Tensor:
     if manifest.channels == 3:
         return tf.repeat(pixels, 3, axis=-1)
     luma = sum(pixels[..., band : band + 1] * weight for band, weight in enumerate(LUMA))
-    return tf.cond(is_deep | bool(manifest.value_range), lambda: tf.minimum(luma, 255), lambda: tf.round(luma))
+    return tf.cond(is_deep | bool(value_range), lambda: tf.minimum(luma, 255), lambda: tf.round(luma))
 
 
 def _samples(file: Tensor, max_pixels: int) -> tuple[Tensor, Tensor]:

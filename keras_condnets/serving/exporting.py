@@ -5,14 +5,13 @@ import math
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import keras
 
 from keras_condnets import zoo
 from keras_condnets.errors import InputError, unknown
 from keras_condnets.files import PathLike, refuse_to_overwrite, write_json, write_text
-from keras_condnets.inference.reading import recipe_data
 from keras_condnets.serving import deployment, saved_model
 from keras_condnets.serving.checking import sample_images
 from keras_condnets.serving.converting import LiteRT, Onnx
@@ -66,7 +65,7 @@ def export(
     source = None if isinstance(model, keras.Model) else zoo.locate(model)
     card = zoo.card(source) if source and source.is_dir() else None
     network = zoo.as_model(source or model)
-    manifest = _manifest(network, recipe_data(source), max_pixels)
+    manifest = _manifest(network, max_pixels)
 
     with tempfile.TemporaryDirectory() as scratch:
         draft = Path(scratch, "version")
@@ -111,17 +110,16 @@ def _check_folder(folder: Path, chosen: Format) -> None:
                 raise InputError(f"{folder} holds {name} versions, and a server cannot mix formats. Choose another.")
 
 
-def _manifest(model: keras.Model, recipe: dict[str, Any], max_pixels: int | None) -> Manifest:
+def _manifest(model: keras.Model, max_pixels: int | None) -> Manifest:
     _, height, width, channels = sample_images(model).shape
     if max_pixels is not None and max_pixels < height * width:
         raise InputError(f"`max_pixels` must allow the {width} x {height} warm-up image. Received: {max_pixels}")
     task = task_of(model)
-    reading = {key: recipe.get(key) for key in ("bands", "value_range")}
-    digest = hashlib.sha256(repr((task.description, reading)).encode())
+    digest = hashlib.sha256(repr(task.description).encode())
     for variable in model.weights:
         digest.update(variable.numpy().tobytes())
     shrinks = task.working_size((MAX_PIXELS, MAX_PIXELS)) != (MAX_PIXELS, MAX_PIXELS)
     limit = max_pixels or (MAX_PIXELS if shrinks else MAX_NETWORK_PIXELS)
     # Whatever the server would make of an image itself, a client may send it too.
     tile_limit = max(MAX_NETWORK_PIXELS, math.prod(task.working_size((1, 1)))) if shrinks else limit
-    return Manifest(task.description, channels, limit, tile_limit, digest.hexdigest(), **reading)
+    return Manifest(task.description, channels, limit, tile_limit, digest.hexdigest())

@@ -5,7 +5,6 @@ The messages are declared here because their own package, tensorflow-serving-api
 
 import base64
 import json
-from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, Self
 
@@ -33,8 +32,6 @@ class Manifest:
         max_pixels: The limit for an image as it is sent.
         max_tile_pixels: The limit for an image that is at working scale already.
         fingerprint: A hash of the weights and the description, by which a client notices a change of version.
-        bands: Those of an image file that the model was trained on, if its recipe chose some.
-        value_range: The values that stood for black and white in training, if its recipe set them.
     """
 
     description: Description
@@ -42,8 +39,6 @@ class Manifest:
     max_pixels: int
     max_tile_pixels: int
     fingerprint: str
-    bands: Sequence[int] | None = None
-    value_range: Sequence[float] | None = None
 
     def to_json(self) -> dict[str, Any]:
         return {"format": FORMAT, **asdict(self)}

@@ -69,19 +69,20 @@ def _trial(model: keras.Model, inputs: Array) -> None:
 
 def _requests(signatures: Signatures, images: Array, scratch: Path) -> dict[str, Any]:
     """One batch for each signature. The pixels are those that `predict` would read from the file."""
-    manifest, batches = signatures.manifest, dict[str, Any]()
+    bands, value_range = signatures.task.description.bands, signatures.task.description.value_range
+    batches: dict[str, Any] = {}
     if BYTES in signatures.endpoints():
-        black, white = np.clip(manifest.value_range or (0, 255), 0, 2**16 - 1)
+        black, white = np.clip(value_range or (0, 255), 0, 2**16 - 1)
         noise = np.random.default_rng(0).uniform(black, white, (*images.shape[1:3], 3))
-        needs_16_bits = manifest.value_range and manifest.value_range[1] > 255
+        needs_16_bits = value_range and value_range[1] > 255
         batches[BYTES] = [tf.io.encode_png(noise.astype(np.uint16 if needs_16_bits else np.uint8)).numpy()]
         scratch.write_bytes(batches[BYTES][0])
-        reading: dict[str, Any] = {
             "channels": manifest.channels,
             "bands": manifest.bands,
-            "value_range": manifest.value_range,
+            "value_range": value_range,
         }
-        images = np.array([read_image(scratch, **reading)], np.float32)
+        pixels = read_image(scratch, channels=signatures.channels, bands=bands, value_range=value_range)
+        images = pixels[None].astype(np.float32)
         scratch.unlink()
     return batches | {PIXELS: images, TILES: [protocol.pack(images)], DESCRIBE: [b""]}
 

@@ -107,15 +107,16 @@ def test_the_command_sends_a_16_bit_tiff_in_tiles(exported, server, pictures, tm
     assert ((np.asarray(Image.open(tmp_path / "out/scene.png")) == 255) != expected.mask).sum() <= 1
 
 
-def test_a_run_keeps_the_bands_and_range_of_its_recipe_when_served(rest, models, pictures, tmp_path, monkeypatch):
-    run = shutil.copytree(kc.zoo.locate("digits_plain"), tmp_path / "run")
-    (run / "recipe.toml").write_text("[data]\nbands = [3, 3, 1]\nvalue_range = [40, 120]")
-    monkeypatch.setitem(models, "run", tf.saved_model.load(kc.serving.export(run, tmp_path / "served")))
-    expected = kc.predict(run, pictures[0]).probabilities
+def test_a_served_model_reads_the_bands_and_range_it_was_trained_on(rest, models, pictures, tmp_path, monkeypatch):
+    model = kc.zoo.load("digits_plain", bands=[3, 3, 1], value_range=[40, 120])
+    version = kc.serving.export(model, tmp_path)
+    assert "| Black and white in a file | 40 and 120 |" in (version / "assets.extra/README.md").read_text()
+    monkeypatch.setitem(models, "banded", tf.saved_model.load(version))
+    expected = kc.predict(model, pictures[0]).probabilities
     assert np.abs(expected - kc.predict("digits_plain", pictures[0]).probabilities).max() > 0.01
-    reply = models["run"].signatures["serve_bytes"](tf.constant([pictures[0].read_bytes()]))
+    reply = models["banded"].signatures["serve_bytes"](tf.constant([pictures[0].read_bytes()]))
     np.testing.assert_allclose(reply["probabilities"][0], expected, atol=1e-4)
-    with kc.serving.connect(f"{rest}/run") as client:
+    with kc.serving.connect(f"{rest}/banded") as client:
         np.testing.assert_allclose(kc.predict(client, pictures[0]).probabilities, expected, atol=1e-4)
 
 

@@ -55,7 +55,8 @@ FILES = {
 
 @cache
 def decoder(channels=3, **reading):
-    run = partial(decode, manifest=Manifest(None, channels, 37 * 22, 0, "", **reading))
+    description = kc.layers.Description("classification", ("a", "b"), **reading)
+    run = partial(decode, manifest=Manifest(description, channels, 37 * 22, 0, ""))
     return tf.function(run, input_signature=[tf.TensorSpec((), "string")], autograph=False)
 
 
