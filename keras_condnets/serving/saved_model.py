@@ -77,10 +77,6 @@ def _requests(signatures: Signatures, images: Array, scratch: Path) -> dict[str,
         needs_16_bits = value_range and value_range[1] > 255
         batches[BYTES] = [tf.io.encode_png(noise.astype(np.uint16 if needs_16_bits else np.uint8)).numpy()]
         scratch.write_bytes(batches[BYTES][0])
-            "channels": manifest.channels,
-            "bands": manifest.bands,
-            "value_range": value_range,
-        }
         pixels = read_image(scratch, channels=signatures.channels, bands=bands, value_range=value_range)
         images = pixels[None].astype(np.float32)
         scratch.unlink()
