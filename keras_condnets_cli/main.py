@@ -2,11 +2,15 @@
 
 import typer
 
+from keras_condnets_cli.compare import compare
 from keras_condnets_cli.demo import demo
+from keras_condnets_cli.evaluate import evaluate
 from keras_condnets_cli.export import export
 from keras_condnets_cli.listing import list_models
 from keras_condnets_cli.predict import predict
+from keras_condnets_cli.publish import publish
 from keras_condnets_cli.train import train
+from keras_condnets_cli.tune import tune
 
 app = typer.Typer(
     help="Image models that keep working on cameras, scanners and cities they never saw.",
@@ -18,7 +22,7 @@ app = typer.Typer(
 )
 app.command()(demo)
 app.command("list")(list_models)
-for command in (predict, train, export):
+for command in (predict, evaluate, train, compare, tune, export, publish):
     app.command(no_args_is_help=True)(command)
 
 
