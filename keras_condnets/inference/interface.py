@@ -20,7 +20,7 @@ from keras_condnets.inference.inputs import Inputs, is_single, list_items
 from keras_condnets.inference.job import Job
 from keras_condnets.inference.networks import Network, fingerprint
 from keras_condnets.inference.predictor import Predictor
-from keras_condnets.inference.reading import Reading, recipe_data
+from keras_condnets.inference.reading import Reading
 from keras_condnets.inference.results import FailedImagesError
 from keras_condnets.inference.sources import small_block_cache
 
@@ -56,8 +56,8 @@ def predict(
         out: A folder for the results. Large rasters are then written window by window, and a rerun carries on.
         tile: The side, at working scale, of the part of each tile that is kept. It changes memory, not the answer.
         pixel_size: Metres per pixel, or text such as "30cm", "0.5um" or "40x". It overrides the files'.
-        bands: The bands to use, counted from 1. By default those of the model's recipe, or all but alpha.
-        value_range: The values for black and white. By default those of the model's recipe, or each image's own.
+        bands: The bands to use, counted from 1. By default those that the model was trained with, or all but alpha.
+        value_range: The values for black and white. By default those of training, or each image's own.
         flips: Average over the image and its three mirror images.
         patches: Whether a classifier maps an image patch by patch. By default it does for slides and large rasters.
         probabilities: Keep a dense model's probabilities too.
@@ -78,11 +78,12 @@ def predict(
         raise InputError("`overlay` and `geojson` are files. Pass `out` to say where they go.")
     if value_range is not None and not (len(value_range) == 2 and value_range[0] < value_range[1]):
         raise InputError(f"Expected `value_range` as (black, white) with black below white. Received: {value_range}")
-    predictor, recipe = Predictor(model, tile, flips), recipe_data(model)
+    predictor = Predictor(model, tile, flips)
     if patches and predictor.task.dense:
         raise InputError(f"Only a classifier maps patches, and this model is for {predictor.task.name}.")
-    given, trained = (pair and (float(pair[0]), float(pair[1])) for pair in (value_range, recipe.get("value_range")))
-    reading = Reading(predictor.channels, metres, tuple(bands or recipe.get("bands", ())), given, trained)
+    given = value_range and (float(value_range[0]), float(value_range[1]))
+    trained = predictor.task.description
+    reading = Reading(predictor.channels, metres, tuple(bands or trained.bands or ()), given, trained.value_range)
 
     folder = None
     if out is not None:

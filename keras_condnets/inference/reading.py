@@ -6,8 +6,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from keras_condnets import zoo
 from keras_condnets.data.pixels import ValueRange
 from keras_condnets.errors import InputError
@@ -23,14 +21,15 @@ class Reading:
     bands: Sequence[int] | None = None
     value_range: ValueRange | None = None
     trained_range: ValueRange | None = None
-    """The `value_range` of the model's recipe, which holds unless the user gives one."""
+    """The `value_range` that the model was trained with, which holds unless the user gives one."""
 
-    def range_for(self, dtype: Any) -> ValueRange | None:
+    def range_for(self, eight_bit: bool) -> ValueRange | None:
+        """Black and white for an image. `eight_bit` says that its values are on the scale of 0..255 already."""
         if self.value_range or not self.trained_range:
             return self.value_range
-        if np.dtype(dtype) == np.uint8 and self.trained_range[1] > 255:
+        if eight_bit and self.trained_range[1] > 255:
             raise InputError(
-                f"It has 8 bits, and the model was trained with white at {self.trained_range[1]:g}. "
+                f"Its values fit in 8 bits, and the model was trained with white at {self.trained_range[1]:g}. "
                 "Say what black and white are here, as in --value-range 0,255."
             )
         return self.trained_range

@@ -74,7 +74,7 @@ class RasterSource(Source):
         self.size = _checked(raster.shape)
         self.place, self.anchors = data.Georeference.of(raster), _anchors(raster)
         self.pixel_size = reading.pixel_size or data.ground_pixel_size(raster) or _scanned_pixel_size(raster)
-        value_range = reading.range_for(raster.dtypes[0])
+        value_range = reading.range_for(raster.dtypes[0] == "uint8")
         self._pixels = data.RasterPixels(
             raster, channels=reading.channels, bands=reading.bands, value_range=value_range
         )
@@ -213,7 +213,7 @@ def _picture(path: Path, reading: Reading) -> Source:
             raise InputError(str(error).removeprefix(f"{path}: ")) from error
 
     pixels, valid = read(reading.value_range), None
-    if (value_range := reading.range_for(pixels.dtype)) != reading.value_range:
+    if (value_range := reading.range_for(pixels.dtype == np.uint8)) != reading.value_range:
         pixels = read(value_range)
     with Image.open(path) as picture:
         if picture.has_transparency_data and 4 not in (reading.bands or ()):
@@ -226,7 +226,9 @@ def _from_samples(samples: Array, reading: Reading, batch_range: ValueRange | No
     samples, valid = np.atleast_3d(samples), None
     if reading.bands:
         samples = samples[..., band_indices(tuple(reading.bands), samples.shape[-1])]
-    value_range = reading.range_for(samples.dtype) or batch_range
+    # Floats may be the pixels that `read_image` has scaled already.
+    scaled = samples.dtype.kind == "f" and not np.any((batch_range[1] if batch_range else samples) > 255)
+    value_range = reading.range_for(samples.dtype == np.uint8 or scaled) or batch_range
     if samples.dtype.kind == "f" or np.ma.is_masked(samples):
         valid = np.asarray((~np.ma.getmaskarray(samples) & np.isfinite(np.ma.getdata(samples))).any(axis=-1))
         if samples.dtype != np.uint8:

@@ -24,6 +24,7 @@ MEMORY = 850 * 2**20
 BLOCK = 256
 """Default tiles are multiples of this, the side of a block in the TIFFs that are written."""
 BLENDED_TILE = 1024
+"""Also the window of a model that does not know its training size."""
 
 
 class Cut(NamedTuple):
@@ -113,14 +114,14 @@ class Blended(Tiling):
 
 def choose_tiling(description: Description, tile: int | None, flips: Sequence[Flip], bytes_per_pixel: float) -> Tiling:
     """How to cut images for a dense model. The default tile weighs repeated work in the halo against memory."""
-    fitting = int(math.sqrt(MEMORY / bytes_per_pixel))
     if (halo := description.halo) is None:
-        side = description.input_size or max(BLOCK, fitting // BLOCK * BLOCK)
+        side = description.input_size or BLENDED_TILE
         tile = tile or max(BLENDED_TILE, 2 * side)
         return Blended(tile, tile, flips, side)
     if tile:
         tile = uncut = _round_up(tile, description.grid)
     else:
+        fitting = int(math.sqrt(MEMORY / bytes_per_pixel))
         # Past 16 halos there is little overlap left to save. Below one, the overlap is nearly all of the work.
         tile = min(max(1024, 16 * halo), max(fitting - 2 * halo, halo, BLOCK))
         tile = _round_up(tile // (BLOCK // 2) * (BLOCK // 2), description.grid)

@@ -1,13 +1,10 @@
 import shutil
 
-import numpy as np
-import pytest
 from typer.testing import CliRunner
 
 import keras_condnets as kc
-from keras_condnets.inference import interface
 from keras_condnets_cli.main import app
-from tests.inference.stand_ins import blobs, classifier, save, save_raster, segmenter, visible
+from tests.inference.stand_ins import blobs, classifier, save, visible
 
 
 def run(*arguments):
@@ -36,12 +33,3 @@ def test_a_url_is_a_served_model(tmp_path, monkeypatch):
     assert run(url, save(tmp_path / "a.png", blobs(9, 9)), "--out", tmp_path / "out", "--timeout", 5).exit_code == 0
     assert calls == [((url,), {"timeout": 5})]
     assert visible(tmp_path / "out") == ["predictions.csv"]
-
-
-def test_a_run_reads_bands_and_values_as_its_recipe_did(tmp_path, monkeypatch):
-    (tmp_path / "recipe.toml").write_text("[data]\nbands = [4, 2, 1]\nvalue_range = [0, 10000]")
-    monkeypatch.setattr(interface, "Predictor", lambda _, *options: kc.inference.Predictor(segmenter(), *options))
-    path = save_raster(tmp_path / "a.tif", np.full((9, 9, 4), (1, 2, 3, 2500), "uint16"))
-    assert kc.predict(tmp_path, path, probabilities=True).probabilities[..., 1] == pytest.approx(0.25)
-    with pytest.raises(kc.InputError, match=r"8 bits.*--value-range"):
-        kc.predict(tmp_path, blobs(9, 9), bands=[1, 2, 3])

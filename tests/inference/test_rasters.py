@@ -46,6 +46,15 @@ def test_sixteen_bits_are_scaled_once_for_the_image_and_bands_can_be_chosen(tmp_
         kc.predict(segmenter(), path)
 
 
+def test_bands_and_values_are_read_as_the_model_was_trained(tmp_path):
+    network, samples = segmenter(bands=(4, 2, 1), value_range=(0, 10000)), np.full((9, 9, 4), (1, 2, 3, 2500), "uint16")
+    for source in (save_raster(tmp_path / "a.tif", samples), samples, samples * 1.0):
+        assert kc.predict(network, source, probabilities=True).probabilities[..., 1] == pytest.approx(0.25)
+    for scaled in (blobs(9, 9), blobs(9, 9) * 1.0, save(tmp_path / "a.png", blobs(9, 9))):
+        with pytest.raises(kc.InputError, match=r"8 bits.*--value-range"):
+            kc.predict(network, scaled, bands=[1, 2, 3])
+
+
 def with_hole(kind, folder, image, hole):
     if kind == "nodata":
         return save_raster(folder / "scene.tif", image * ~hole[..., None], nodata=0)
