@@ -62,11 +62,14 @@ def test_a_custom_op_is_found_inside_a_function():
         saved_model.scan(graph)
 
 
-@pytest.mark.parametrize("head", [{"units": 3}, {"units": 1, "activation": "sigmoid"}])
-def test_logits_and_a_lone_sigmoid_are_refused(tiny, tmp_path, head):
+@pytest.mark.parametrize(
+    ("head", "message"),
+    [({"units": 3}, "'last', does not give probabilities"), ({"units": 1, "activation": "sigmoid"}, "has one output")],
+)
+def test_logits_and_a_lone_sigmoid_are_refused(tiny, tmp_path, head, message):
     model = tiny()
     model.add(keras.layers.Dense(**head, name="last"))
-    with pytest.raises(kc.InputError, match="'last', does not give probabilities"):
+    with pytest.raises(kc.InputError, match=message):
         kc.serving.export(model, tmp_path)
     assert not list(tmp_path.iterdir())
 
