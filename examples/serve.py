@@ -13,7 +13,7 @@ images, labels = digits.images[..., None] * (255 / 16), digits.target % 2
 
 model = kc.zoo.load("digits_nsl", class_names=["even", "odd"], channels=1, freeze=True)
 model.compile("adam", "sparse_categorical_crossentropy")
-model.fit(images[5:], labels[5:], epochs=3, verbose=2)
+model.fit(images[5:], labels[5:], epochs=10, verbose=2)
 
 version = kc.serving.export(model, "models/odd_or_even")
 
