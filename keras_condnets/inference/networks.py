@@ -18,9 +18,9 @@ from keras_condnets.models.rewriting import graph_of
 from keras_condnets.ops.types import Tensor
 from keras_condnets.tasks.task import Array
 
-TYPICAL_BYTES_PER_PIXEL = 512
-LIVE_MAPS = 3
-"""How many feature maps of the largest size a forward pass holds at its peak."""
+TYPICAL_BYTES_PER_PIXEL = 720
+LIVE_MAPS = 4.5
+"""How many feature maps of the largest size a forward pass holds at its peak, as measured on a conditional U-Net."""
 
 
 @runtime_checkable

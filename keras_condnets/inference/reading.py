@@ -1,15 +1,10 @@
 """How one job turns files and arrays into pixels."""
 
-import os
-import tomllib
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
-from keras_condnets import zoo
 from keras_condnets.data.pixels import ValueRange
 from keras_condnets.errors import InputError
-from keras_condnets.zoo.cards import RECIPE
 
 
 @dataclass(frozen=True)
@@ -33,13 +28,3 @@ class Reading:
                 "Say what black and white are here, as in --value-range 0,255."
             )
         return self.trained_range
-
-
-def recipe_data(model: object) -> dict[str, Any]:
-    """The `[data]` table of the recipe behind a zoo name or run folder. Other models have none."""
-    if not isinstance(model, str | os.PathLike) or not (path := zoo.locate(model) / RECIPE).is_file():
-        return {}
-    try:
-        return dict(tomllib.loads(path.read_text(encoding="utf-8")).get("data", {}))
-    except ValueError as error:
-        raise InputError(f"Cannot read {path}: {error}") from error

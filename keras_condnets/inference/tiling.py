@@ -19,10 +19,10 @@ Span: TypeAlias = tuple[int, int]
 Flip: TypeAlias = tuple[int, ...]
 """The axes to reverse."""
 
-MEMORY = 850 * 2**20
-"""Bytes that the feature maps of one tile may take."""
+MEMORY = 650 * 2**20
+"""Bytes that the feature maps of one tile may take. TensorFlow itself takes about 1.2 GB."""
 BLOCK = 256
-"""Default tiles are multiples of this, the side of a block in the TIFFs that are written."""
+"""The side of a block in the TIFFs that are written, and of the smallest default tile."""
 BLENDED_TILE = 1024
 """Also the window of a model that does not know its training size."""
 
@@ -121,9 +121,9 @@ def choose_tiling(description: Description, tile: int | None, flips: Sequence[Fl
     if tile:
         tile = uncut = _round_up(tile, description.grid)
     else:
-        fitting = int(math.sqrt(MEMORY / bytes_per_pixel))
-        # Past 16 halos there is little overlap left to save. Below one, the overlap is nearly all of the work.
-        tile = min(max(1024, 16 * halo), max(fitting - 2 * halo, halo, BLOCK))
+        roomy, utmost = (int(math.sqrt(times * MEMORY / bytes_per_pixel)) - 2 * halo for times in (1, 2))
+        # Below two halos most of the work is overlap, which is worth twice the memory. Past 16 little of it is left.
+        tile = min(max(roomy, min(2 * halo, utmost), BLOCK), max(1024, 16 * halo))
         tile = _round_up(tile // (BLOCK // 2) * (BLOCK // 2), description.grid)
         uncut = tile + 2 * halo
     return Exact(tile, uncut, flips, description.grid, halo)
