@@ -32,7 +32,7 @@ def compare(
 
         result = kc.tuning.compare(source, out, seeds=seeds, changes=wanted, overwrite=overwrite)
     header, *rows = result.score_table()
-    print_table([result.metric.replace("_", " "), *header[1:]], rows)
+    print_table(header, rows)
     if result.differences:
         header, *rows = result.difference_table()
         print_table(header, rows, text_columns=3)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from keras_condnets.evaluation.wording import percent, points
+from keras_condnets.evaluation.wording import percent, points, words
 from keras_condnets.tuning.experiment import FORMAT
 from keras_condnets.tuning.study import Design, Job
 from keras_condnets.tuning.verdict import Difference, differences, verdict
@@ -78,7 +78,7 @@ class Comparison:
         undefined = {run.turn for run in runs if run.arm in arms and run.score is None}
         turns = [turn for turn in design.turns if turn not in undefined]
         if missing := [name for name in design.counted if {r.domains.get(name) for r in runs} == {None}]:
-            notes.append(f"The {design.metric} is undefined on {', '.join(missing)}, which the verdict leaves out.")
+            notes.append(f"{words(design.metric)} is undefined on {', '.join(missing)}, which the verdict leaves out.")
         if turns and len(arms) > 1 and arms[0] == next(iter(design.arms)):
             scores = defaultdict(list)
             for run in runs:
@@ -119,7 +119,7 @@ class Comparison:
         rows.append(["source validation", *(str(self.overall(arm, "validation")) for arm in self.arms)])
         if self.counted:
             rows.append(["generalisation gap", *(points(self.gap(arm)) for arm in self.arms)])
-        return [["", *self.arms], *rows]
+        return [[words(self.metric), *self.arms], *rows]
 
     def difference_table(self) -> list[list[str]]:
         """A header, then a row for each comparison."""

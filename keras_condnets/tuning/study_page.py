@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterator
+from pathlib import PurePath
 from typing import Any, NamedTuple
 
 import matplotlib
@@ -88,7 +89,7 @@ def _examples(comparison: Comparison, design: Design, turn: str, count: int) -> 
         for arm, (view, answers) in outputs.items():  # Each arm has its own threshold, and so its own view.
             panels += view.panels(image, target, {arm: answers[number]})[2 if panels else 0 :]
             verdicts[arm] = view.verdict(answers[number], target, image.shape[:2])
-        yield Example(f"{part.table['domain'][i]}: {part.table['name'][i]}", panels, verdicts)
+        yield Example(f"{part.table['domain'][i]}: {PurePath(part.table['name'][i]).name}", panels, verdicts)
 
 
 def _spaced(plan: Plan, domains: list[str], count: int) -> list[tuple[Dataset, int]]:

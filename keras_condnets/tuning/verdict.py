@@ -49,7 +49,7 @@ def paired_difference(table: Table, arm: str, against: str, risk: float = RISK) 
         variances = differences.var(axis=1, ddof=1) / seeds
         freedom = (seeds - 1) * variances.sum() ** 2 / (variances**2).sum()
         reach = float(stats.t.ppf(1 - risk / 2, freedom) * np.sqrt(variances.sum()) / turns)
-        interval = (mean - reach, mean + reach)
+        interval = (max(mean - reach, -1), min(mean + reach, 1))  # Scores are fractions.
     return Difference(arm, against, mean, interval, int((differences.mean(axis=1) > 0).sum()), turns)
 
 
