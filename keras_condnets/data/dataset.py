@@ -147,6 +147,14 @@ class Dataset:
         measured = self._pictures.footprints[self._positions]
         return np.where(np.isnan(measured), footprints, measured)
 
+    def digests(self) -> Array:
+        """64 bits for the pixels of each image that is not of a single colour."""
+        return np.asarray(self._pictures.digests[self._positions][~self._pictures.blank[self._positions]], np.uint64)
+
+    def is_among(self, digests: Array) -> Array:
+        """For each example, whether its image is one of those that gave these `digests`."""
+        return np.isin(self._pictures.digests[self._positions], digests)
+
     def fingerprint(self) -> str:
         """A SHA-256 of the pixels, targets and class names, in order. Where the files lie makes no difference."""
         state = hashlib.sha256(json.dumps(["version 1", self.task, self.channels, self.class_names]).encode())

@@ -31,7 +31,7 @@ from keras_condnets.evaluation.turns import in_turns
 from keras_condnets.evaluation.views import Panel, View, view_of
 from keras_condnets.files import PathLike, refuse_to_overwrite, write_json, write_text
 from keras_condnets.inference import Predictor
-from keras_condnets.tasks.task import Array, Tally, rows_of
+from keras_condnets.tasks.task import Array, Tally, require_probabilities, rows_of
 from keras_condnets.zoo.cards import MODEL
 
 JSON, PAGE = "report.json", "report.html"
@@ -92,7 +92,7 @@ def evaluate(
     )
     selection = select_rows(network, origin, source, dataset, split)
     dataset, seen = selection.dataset, selection.seen_domains
-    _require_probabilities(predictor, dataset)
+    require_probabilities(*predictor.probabilities([(dataset.image(0), dataset.table["pixel_size"][0])]))
     tallies = tally_dataset(predictor, dataset, progress=True)
 
     units, unit = bootstrap.resampling_units(dataset)
@@ -155,17 +155,6 @@ def _fitting(dataset: Dataset, view: View, changes: Mapping[str, Any] | None) ->
             f"{list(dataset.class_names)}. Load it with the model's `class_names`."
         )
     return dataset
-
-
-def _require_probabilities(predictor: Predictor, dataset: Dataset) -> None:
-    """Logits, or one sigmoid for two classes, would give scores that look real and are not."""
-    (output,) = predictor.probabilities([(dataset.image(0), dataset.table["pixel_size"][0])])
-    is_heat_map = predictor.task.dense and predictor.task.classes == 1
-    if not (output.min() >= 0 and output.max() <= 1 and (is_heat_map or np.allclose(output.sum(-1), 1, atol=0.02))):
-        raise InputError(
-            "Expected a model that ends in a softmax over two or more classes, or in a sigmoid heat map. For "
-            f"{dataset.table['name'][0]} it gives values from {output.min():.3g} to {output.max():.3g}."
-        )
 
 
 class _Summarizer:

@@ -53,16 +53,16 @@ class Column:
         """How many outputs predict it."""
         return len(self.categories) or 1
 
-    def encode(self, values: Any) -> NDArray[np.float32]:
-        """Category indices or scaled numbers, with NaN where a value is missing."""
+    def encode(self, values: Any, strict: bool = True) -> NDArray[np.float32]:
+        """Category indices or scaled numbers. NaN where a value is missing or, unless `strict`, an unknown category."""
         cells = _cells(values)
         if self.categories:
             index = {name: i for i, name in enumerate(self.categories)}
-            for stranger in {_category(cell) for cell in cells if cell is not None} - index.keys():
-                raise InputError(
-                    f"{unknown(self.name, stranger, index)} For other metadata, call `models.conditionalize` again."
-                )
-            return np.array([np.nan if cell is None else index[_category(cell)] for cell in cells], np.float32)
+            names = [None if cell is None else _category(cell) for cell in cells]
+            if strict and (strangers := set(names) - {None, *index}):
+                hint = "For other metadata, call `models.conditionalize` again."
+                raise InputError(f"{unknown(self.name, strangers.pop(), index)} {hint}")
+            return np.array([index.get(name or "", np.nan) for name in names], np.float32)
         try:
             numbers = np.array(cells, np.float64)
         except ValueError as error:

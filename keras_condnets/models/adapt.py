@@ -8,7 +8,7 @@ import keras
 import numpy as np
 from numpy.typing import NDArray
 
-from keras_condnets.errors import InputError
+from keras_condnets.errors import InputError, unknown
 from keras_condnets.layers import AuxiliaryNetwork, Described, Description
 from keras_condnets.layers.described import numbered
 from keras_condnets.models.description import all_layers, describe, redescribe
@@ -26,10 +26,13 @@ def adapt(
     """A copy of `model` for other classes or input channels, with every weight that still fits.
 
     Naming classes resets the threshold and working scale, which belonged to the old ones; pass `threshold`,
-    `image_size` or `pixel_size` to set them anew. The head starts afresh if the number of classes changes.
-    A grey input is treated as RGB with three equal channels. Bands past those the model had start with no effect.
+    `image_size` or `pixel_size` to set them anew. Names that the model knows keep their part of the head.
+    Otherwise the head starts afresh if the number of classes changes.
+    A grey image stands for equal channels. Bands past a colour model's own start with no effect.
     """
     old = describe(model)
+    for key in description.keys() - vars(old):
+        raise unknown("argument", key, ["num_classes", "channels", "freeze", *vars(old)])
     if num_classes is not None or class_names is not None:
         names = numbered(num_classes or 0) if class_names is None else tuple(class_names)
         if num_classes not in (None, len(names)) or (len(names) != 1 if old.task == "detection" else len(names) < 2):
@@ -44,9 +47,13 @@ def adapt(
         old, **description if channels in (None, model.inputs[0].shape[-1]) else {"bands": None} | description
     )
 
-    resized = head(model) if len(new.class_names) != len(old.class_names) else None
+    known = class_names is not None and set(new.class_names) <= set(old.class_names)
+    changed = new.class_names != old.class_names if known else len(new.class_names) != len(old.class_names)
     bare = not any(isinstance(layer, Described) for layer in all_layers(model))
-    adapted = _Adapter(new, resized, bare).rewrite(model, channels)
+    adapted = _Adapter(new, head(model) if changed else None, bare).rewrite(model, channels)
+    if known and changed:
+        columns = [old.class_names.index(name) for name in new.class_names]
+        head(adapted).set_weights([weight[..., columns] for weight in head(model).get_weights()])
     redescribe(adapted, **vars(new))
     return adapted
 

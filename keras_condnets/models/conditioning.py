@@ -45,7 +45,8 @@ def conditionalize(
     ```
 
     Args:
-        model: A functional or Sequential model, with nested ones or without. If it is conditional already, its
+        model: A functional or Sequential model, with nested ones or without. Of several inputs, the auxiliary
+            network sees the first that holds images. If it is conditional already, its
             auxiliary network gets a head for the new `metadata`, and nothing else changes.
         metadata: For each column: a list of categories, a `(low, high)` tuple, or all of its training values.
         kind: Give the layers batch or group statistics, whichever they had. That does change the model's answers.
@@ -58,9 +59,13 @@ def conditionalize(
     if kind not in (None, *KINDS.values()):
         raise unknown("kind of normalization", kind, KINDS.values())
     if any(isinstance(layer, AuxiliaryNetwork) for layer in all_layers(graph)):
+        kinds = {layer.kind for layer in graph.layers if isinstance(layer, ConditionalNormalization)}
+        config = auxiliary_network(graph).get_config()
+        if kind not in (None, *kinds) or modulate != "all" or any(config.get(k) != v for k, v in auxiliary.items()):
+            raise InputError(f"{model.name} is conditional already, so only its metadata can change.")
         return _NewMetadata(columns).rewrite(graph)
-    if len(graph.inputs) != 1 or len(graph.inputs[0].shape) != 4:
-        raise InputError(f"Expected a model with one input, of images. Received: {[x.shape for x in graph.inputs]}")
+    if not any(len(x.shape) == 4 for x in graph.inputs):
+        raise InputError(f"Expected a model with an input of images. Received: {[x.shape for x in graph.inputs]}")
     grids = [layer.grid for layer in graph.layers if isinstance(layer, ours.PadToGrid)]
     cell = grids[0] if windowed and grids and tiling(graph)["halo"] is not None else None
     network = AuxiliaryNetwork(columns, cell=cell, name="auxiliary", **auxiliary)
@@ -82,7 +87,7 @@ def auxiliary_network(model: keras.Model) -> AuxiliaryNetwork:
     if not found:
         raise InputError(
             f"{model.name} has no auxiliary network among its own layers. Build it with `metadata=`, or pass it "
-            "through `models.conditionalize`, after wrapping it in any other model."
+            "through `models.conditionalize`. To wrap it in another model, wrap the plain one and convert the whole."
         )
     return found[0]
 

@@ -28,8 +28,9 @@ class Rewriter:
         def like(x: Tensor) -> Tensor:
             return keras.Input(batch_shape=(*x.shape[:-1], channels or x.shape[-1]), dtype=x.dtype, name=x.name)
 
-        self.image = keras.tree.map_structure(like, graph.input)
-        return self._clone(graph, self.image)
+        inputs = keras.tree.map_structure(like, graph.input)
+        self.image = max(keras.tree.flatten(inputs), key=lambda x: len(x.shape) == 4)
+        return self._clone(graph, inputs)
 
     def apply(self, layer: keras.Layer, *args: Any, **kwargs: Any) -> Any:
         """What the new model computes where the old one called `layer`."""
@@ -111,9 +112,8 @@ def graph_of(model: keras.Model) -> keras.Model:
 def copy_of(layer: Any, **changes: Any) -> Any:
     """An unbuilt layer with the same settings, apart from `changes`."""
     if isinstance(layer, keras.layers.Lambda):  # Its config holds marshalled code, which loses the function's globals.
-        return keras.layers.Lambda(
-            layer.function, layer.compute_output_shape, layer.mask, layer.arguments, name=layer.name
-        )
+        shape = layer.output.shape[1:] if "output_shape" in layer.get_config() else None
+        return keras.layers.Lambda(layer.function, shape, layer.mask, layer.arguments, name=layer.name)
     try:
         return type(layer).from_config(layer.get_config() | changes)
     except (NotImplementedError, TypeError) as error:

@@ -12,7 +12,7 @@ import numpy as np
 from keras_condnets.errors import InputError
 from keras_condnets.models.description import all_layers, describe
 from keras_condnets.ops.types import Tensor
-from keras_condnets.tasks.task import Array
+from keras_condnets.tasks.task import Array, require_probabilities
 
 SIDE = 64
 TOLERANCE = 2e-3
@@ -48,15 +48,8 @@ def compare(found: Array, expected: Array) -> None:
         raise Fault(f"differs from Keras by {gap:.2g} once exported")
 
 
-def require_probabilities(model: keras.Model, output: Array) -> None:
-    """Labels, thresholds and masks would be wrong without a word if the model gave logits or a lone sigmoid."""
-    is_heat_map = output.ndim == 4 and output.shape[-1] == 1
-    is_softmax = output.shape[-1] > 1 and np.allclose(output.sum(axis=-1), 1, atol=TOLERANCE)
-    if not (output.min() >= 0 and output.max() <= 1 + TOLERANCE and (is_heat_map or is_softmax)):
-        raise InputError(
-            f"Cannot export {model.name}: its last layer, {model.layers[-1].name!r}, does not give probabilities. "
-            "Expected a softmax over two or more classes, or one sigmoid heat map."
-        )
+def check_last_layer(model: keras.Model, output: Array) -> None:
+    require_probabilities(output[0], f"Cannot export {model.name}: its last layer, {model.layers[-1].name!r},")
 
 
 @contextmanager

@@ -12,7 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_condnets.errors import InputError, import_extra
-from keras_condnets.serving.checking import Fault, blaming, compare, keras_answer, require_probabilities, sample_images
+from keras_condnets.serving.checking import Fault, blaming, check_last_layer, compare, keras_answer, sample_images
 from keras_condnets.serving.protocol import INPUTS, PIXELS, Manifest
 from keras_condnets.tasks.task import Array
 
@@ -32,7 +32,7 @@ class Converter(ABC):
         batches = [sample_images(model), sample_images(model, 2, larger=True)]
         with tempfile.TemporaryDirectory() as scratch, blaming(model, partial(self._trial, Path(scratch))):
             self._write_checked(model, (None, *model.inputs[0].shape[1:]), batches, folder)
-        require_probabilities(model, keras_answer(model, batches[0]))
+        check_last_layer(model, keras_answer(model, batches[0]))
 
     def _trial(self, folder: Path, model: keras.Model, inputs: Array) -> None:
         self._write_checked(model, inputs.shape, [inputs], folder)

@@ -12,7 +12,7 @@ from keras_condnets.data import read_image
 from keras_condnets.files import write_text
 from keras_condnets.inference.networks import KerasNetwork
 from keras_condnets.serving import protocol
-from keras_condnets.serving.checking import Fault, blaming, compare, keras_answer, require_probabilities, sample_images
+from keras_condnets.serving.checking import Fault, blaming, check_last_layer, compare, keras_answer, sample_images
 from keras_condnets.serving.protocol import BYTES, DESCRIBE, PIXELS, TILES, Manifest
 from keras_condnets.serving.signatures import Signatures
 from keras_condnets.tasks.scale import resample
@@ -96,7 +96,7 @@ def _verify(model: keras.Model, signatures: Signatures, folder: Path, batches: d
     images = batches[PIXELS]
     expected = keras_answer(model, images)
     compare(protocol.unpack(replies[TILES]["probabilities_bytes"][0]), expected)
-    require_probabilities(model, expected)
+    check_last_layer(model, expected)
     (predicted,) = signatures.predictor.probabilities([(images[0], None)])
     at_full_size = np.asarray(resample(predicted, images.shape[1:3])) if signatures.task.dense else predicted
     compare(replies[PIXELS]["probabilities"][0], at_full_size)

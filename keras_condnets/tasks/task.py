@@ -7,6 +7,7 @@ from typing import Any, ClassVar, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from keras_condnets.errors import InputError
 from keras_condnets.layers.described import Description, TaskName
 from keras_condnets.ops.types import Tensor
 from keras_condnets.tasks.scale import Size, working_size
@@ -88,3 +89,14 @@ def stack(tallies: Sequence[Tally]) -> Tally:
 
 def rows_of(tallies: Tally, rows: Array) -> Tally:
     return {key: values[rows] for key, values in tallies.items()}
+
+
+def require_probabilities(output: Array, model: str = "The model") -> None:
+    """Check one image's output. Logits, or a lone sigmoid for two classes, give answers that look real and are not."""
+    is_heat_map = output.ndim == 3 and output.shape[-1] == 1
+    is_softmax = output.shape[-1] > 1 and np.allclose(output.sum(axis=-1), 1, atol=0.02)
+    if not (output.min() >= 0 and output.max() <= 1.02 and (is_heat_map or is_softmax)):
+        raise InputError(
+            f"{model} does not give probabilities. Expected a softmax over two or more classes, or one sigmoid heat "
+            f"map. Received {output.shape[-1]} channels with values from {output.min():.3g} to {output.max():.3g}."
+        )

@@ -8,8 +8,9 @@ import numpy as np
 
 from keras_condnets import models
 from keras_condnets.errors import InputError, unknown
-from keras_condnets.layers import NeighborhoodSimilarity
+from keras_condnets.layers import AuxiliaryNetwork, NeighborhoodSimilarity
 from keras_condnets.models.description import all_layers
+from keras_condnets.tasks.task import require_probabilities
 from keras_condnets.training.plan import Plan, starting_model
 
 
@@ -22,6 +23,12 @@ def build_model(plan: Plan) -> keras.Model:
     if built.task != plan.description.task:
         raise InputError(f"{wanted.start} is for {built.task}, and the data is for {plan.description.task}.")
     models.redescribe(model, **vars(plan.description) | {"grid": built.grid, "halo": built.halo})
+    had = {type(layer) for layer in all_layers(start)} if start else set()
+    if (
+        wanted.freeze
+        and {type(layer) for layer in all_layers(model)} & {NeighborhoodSimilarity, AuxiliaryNetwork} - had
+    ):
+        raise InputError("model.freeze trains the head alone, so new NSL or conditioning would never learn. Drop one.")
     (models.freeze if wanted.freeze else models.unfreeze)(model)
     return model
 
@@ -30,6 +37,8 @@ def _from_architecture(plan: Plan) -> keras.Model:
     wanted = plan.recipe.model
     factory = models.ARCHITECTURES[str(wanted.start)]
     accepted = inspect.signature(factory).parameters
+    for key in wanted.options.keys() & {"num_classes", "metadata", *type(wanted).model_fields}:
+        raise InputError(f"model.options cannot set {key}. It comes from the data, or from a key of [model].")
     for key in wanted.options.keys() - accepted:
         raise unknown(f"option of {wanted.start}", key, accepted)
     shared = {"channels", "input_size", "parallel", "normalization", "groups", "modulate", "direct"}
@@ -46,6 +55,9 @@ def _from_trained(start: keras.Model, plan: Plan) -> keras.Model:
             f"{wanted.start} is built already, so model.options, groups and parallel cannot apply, and normalization "
             "only as the batch or group statistics of a conditional model."
         )
+    side = plan.input_size
+    grey = np.full((1, side, side, start.inputs[0].shape[-1]), 128, np.float32)
+    require_probabilities(np.asarray(start(grey))[0], str(wanted.start))
     model = models.adapt(start, class_names=plan.description.class_names, channels=wanted.channels)
     models.unfreeze(model)
     sizes = [layer.size for layer in all_layers(model) if isinstance(layer, NeighborhoodSimilarity)]

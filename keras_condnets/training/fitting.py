@@ -95,7 +95,9 @@ def fit(
         "validation": f"for the best {plan.metric} on the validation data of the source domains",
         "worst_domain": f"for the best {plan.metric} on the validation data of the worst source domain",
         "last": "as fixed beforehand",
-    }[settings.select if score is not None else "last"]
+    }[settings.select]
+    if score is None and settings.select != "last":
+        reason = f"because the validation data leaves {plan.metric} undefined"
     return Fit(state.history, f"Kept {kept}, {reason}.", time.monotonic() - began)
 
 

@@ -42,34 +42,47 @@ class WithMetadata(keras.Model):
         super().__init__(**kwargs)
         if not 0 <= alpha < np.inf:
             raise InputError(f"`alpha` must be zero or positive. Received: {alpha}")
+        if len(model.outputs) != 1:
+            raise InputError(f"Expected a model with one output. {model.name} has {len(model.outputs)}.")
         self.model, self.alpha, self.auxiliary = model, alpha, auxiliary_network(model)
         self.auxiliary.trainable = True
-        self.both = keras.Model(model.inputs[0], {"task": model.outputs[0], "metadata": self.auxiliary.output[1]})
+        self.both = keras.Model(model.input, {"task": model.outputs[0], "metadata": self.auxiliary.output[1]})
         self.trackers = {name: keras.metrics.Mean(name=f"{name}_loss") for name in ("task", "metadata")}
         self.built = True
+
+    @property
+    def image_model(self) -> keras.Model:
+        """What `zoo.load` gives for a saved view, such as `ModelCheckpoint` writes."""
+        return self.model
 
     def call(self, images: Tensor, training: bool | None = None) -> dict[str, Tensor]:
         return dict(self.both(images, training=training))
 
-    def targets(self, y: Any) -> dict[str, Any]:
+    def targets(self, y: Any, training: bool = True) -> dict[str, Any]:
         """Encode `(labels, metadata)`, or a dict of the metadata columns and one more entry, the labels.
 
         `fit` and `evaluate` do this for arrays and for a `tf.data.Dataset`. A generator yields `(x, targets(y))`.
+        Outside `training`, a category that the model does not know, such as an unseen site, counts as missing.
         """
         if isinstance(y, Mapping) and y.keys() == ENCODED:
             return dict(y)
         labels, metadata = self._parts(y)
-        return {"task": labels, "encoded_metadata": encode_metadata(self.auxiliary, metadata)}
+        return {"task": labels, "encoded_metadata": encode_metadata(self.auxiliary, metadata, training)}
 
     def fit(self, x: Any = None, y: Any = None, *args: Any, validation_data: Any = None, **kwargs: Any) -> Any:
         if isinstance(validation_data, tuple | list):
-            validation_data = (*self._encoded(*validation_data[:2]), *validation_data[2:])
+            validation_data = (*self._encoded(validation_data[0], validation_data[1], False), *validation_data[2:])
         elif validation_data is not None:
-            validation_data, _ = self._encoded(validation_data, None)
-        return super().fit(*self._encoded(x, y), *args, validation_data=validation_data, **kwargs)
+            validation_data, _ = self._encoded(validation_data, None, False)
+        x, y = self._encoded(x, y, True)
+        if weights := kwargs.pop("class_weight", None):  # Keras takes it only for a lone target.
+            if y is None or np.ndim(y["task"]) != 1 or kwargs.get("sample_weight") is not None:
+                raise InputError("`class_weight` needs an array of class indices. Otherwise give sample weights.")
+            kwargs["sample_weight"] = np.array([weights.get(label, 1.0) for label in np.asarray(y["task"])])
+        return super().fit(x, y, *args, validation_data=validation_data, **kwargs)
 
     def evaluate(self, x: Any = None, y: Any = None, *args: Any, **kwargs: Any) -> Any:
-        return super().evaluate(*self._encoded(x, y), *args, **kwargs)
+        return super().evaluate(*self._encoded(x, y, False), *args, **kwargs)
 
     def compute_loss(
         self, x: Any = None, y: Any = None, y_pred: Any = None, sample_weight: Any = None, training: bool = True
@@ -102,9 +115,9 @@ class WithMetadata(keras.Model):
             return y[0], y[1] if isinstance(y[1], Mapping) or hasattr(y[1], "columns") else {names[0]: y[1]}
         raise InputError(f"Expected targets as `(labels, metadata)`, where metadata has the columns {names}.")
 
-    def _encoded(self, x: Any, y: Any) -> tuple[Any, Any]:
+    def _encoded(self, x: Any, y: Any, training: bool) -> tuple[Any, Any]:
         if y is not None:
-            return x, self.targets(y)
+            return x, self.targets(y, training)
         if not hasattr(x, "element_spec") or getattr(x.element_spec[1], "keys", set)() == ENCODED:
             return x, None
         import tensorflow as tf
@@ -112,7 +125,7 @@ class WithMetadata(keras.Model):
         def encode(images: Tensor, y: Any, *weights: Tensor) -> tuple[Any, ...]:
             labels, metadata = self._parts(y)
             encoded = tf.numpy_function(
-                lambda *values: encode_metadata(self.auxiliary, dict(zip(metadata, values, strict=True))),
+                lambda *values: encode_metadata(self.auxiliary, dict(zip(metadata, values, strict=True)), training),
                 list(metadata.values()),
                 "float32",
             )
@@ -122,11 +135,11 @@ class WithMetadata(keras.Model):
         return x.map(encode), None
 
 
-def encode_metadata(network: AuxiliaryNetwork, metadata: Mapping[str, Any]) -> Array:
+def encode_metadata(network: AuxiliaryNetwork, metadata: Mapping[str, Any], strict: bool = True) -> Array:
     """`(rows, columns)` float32, with NaN where a value is missing."""
     if absent := [column.name for column in network.columns if column.name not in metadata]:
         raise InputError(f"The model needs the metadata columns {absent}. Received: {list(metadata.keys())}")
-    return np.stack([column.encode(metadata[column.name]) for column in network.columns], axis=1)
+    return np.stack([column.encode(metadata[column.name], strict) for column in network.columns], axis=1)
 
 
 def metadata_loss(network: AuxiliaryNetwork, encoded: Tensor, predicted: Tensor) -> Tensor:

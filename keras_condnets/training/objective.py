@@ -5,6 +5,7 @@ import numpy as np
 from keras import layers, ops
 
 from keras_condnets import models
+from keras_condnets.errors import InputError
 from keras_condnets.layers import GradientReversal
 from keras_condnets.models.adapt import head
 from keras_condnets.ops.types import Tensor
@@ -31,6 +32,8 @@ class Objective:
             self.auxiliary.trainable = not plan.recipe.model.freeze
             outputs["metadata"] = self.auxiliary.output[1]
         if plan.unlabelled is not None:
+            if head(model) not in model.layers:
+                raise InputError("data.unlabelled needs the features that enter the head, which is in a nested model.")
             outputs["features"] = head(model).input
             self.adversary = _Adversary(outputs["features"].shape[-1])
             self.parts.append(self.adversary)

@@ -15,6 +15,7 @@ from keras_condnets.evaluation.reading import with_metadata_domains
 from keras_condnets.layers import Description
 from keras_condnets.models import ARCHITECTURES, describe
 from keras_condnets.tasks import TASKS, Task
+from keras_condnets.training.exposure import without_leaks
 from keras_condnets.training.recipe import Augment, Recipe, Source, TestData, expand
 from keras_condnets.training.sampler import crops_per_example
 
@@ -68,8 +69,18 @@ def read_data(recipe: Recipe) -> Dataset:
     if start := starting_model(recipe):
         known, channels = describe(start), start.inputs[0].shape[-1]
         if known.task != dataset.task:
-            raise InputError(f"{recipe.model.start} is a {known.task} model, and the data is for {dataset.task}.")
-        names = known.class_names if set(dataset.class_names) <= set(known.class_names) else dataset.class_names
+            raise InputError(
+                f"{recipe.model.start} is a {known.task} model, and the data is for {dataset.task}. A classifier or "
+                "segmenter ends in a softmax over two or more classes, and a detector in one heat map."
+            )
+        for key in ("bands", "value_range"):
+            if (value := getattr(known, key)) and not getattr(recipe.data, key):
+                raise InputError(
+                    f"{recipe.model.start} read its files with {key} {list(value)}. Say how to read these: "
+                    f'--set "data.{key}={list(value)}" if they are of the same kind.'
+                )
+        shared = tuple(name for name in known.class_names if name in dataset.class_names)
+        names = shared if len(shared) == len(dataset.class_names) else dataset.class_names
         grey_as_rgb = (dataset.channels, channels) == (1, 3) and not recipe.model.channels
         if names != dataset.class_names or grey_as_rgb:
             dataset = _load(recipe.data, class_names=names, channels=3 if grey_as_rgb else dataset.channels)
@@ -84,12 +95,13 @@ def make_plan(recipe: Recipe, dataset: Dataset | None = None) -> Plan:
     """
     dataset = read_data(recipe) if dataset is None else dataset
     wanted = recipe.data
-    splits = data.split(dataset, hold_out=wanted.hold_out, validation=wanted.validation, seed=wanted.split_seed)
-    recipe, description = _settle_model(recipe, splits.train)
-    recipe = _settle_training(recipe, TASKS[dataset.task](description), splits.train)
     alike = _pixel_options(wanted)
     recipe = recipe.updated({"test": [alike | test.model_dump(exclude_none=True) for test in recipe.test]})
     tests = tuple(read_test(test, dataset.class_names, dataset.channels) for test in recipe.test)
+    splits = data.split(dataset, hold_out=wanted.hold_out, validation=wanted.validation, seed=wanted.split_seed)
+    splits = without_leaks(recipe, splits, tests)
+    recipe, description = _settle_model(recipe, splits.train)
+    recipe = _settle_training(recipe, TASKS[dataset.task](description), splits.train)
     unlabelled = None
     if wanted.unlabelled:
         unlabelled = data.load_unlabelled(expand(wanted.unlabelled), DataOptions(**alike), channels=dataset.channels)
@@ -134,7 +146,7 @@ def _settle_model(recipe: Recipe, train: Dataset) -> tuple[Recipe, Description]:
     if start := starting_model(recipe):
         known = describe(start)
         kept = ["input_size", "point_radius"] if dense else ["input_size"]
-        kept += ["image_size", "pixel_size"] if known.class_names == train.class_names else []
+        kept += ["image_size", "pixel_size"] if set(train.class_names) <= set(known.class_names) else []
         defaults |= {key: value for key in kept if (value := getattr(known, key)) is not None}
         if not dense and known.input_size and wanted.input_size not in (None, known.input_size):
             raise InputError(f"{wanted.start} resizes to {known.input_size} px, which model.input_size cannot change.")

@@ -9,7 +9,9 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 
 from keras_condnets.data import DataOptions
 from keras_condnets.errors import InputError
+from keras_condnets.models import ARCHITECTURES
 from keras_condnets.training.settings import Settings
+from keras_condnets.zoo import list_models
 from keras_condnets.zoo.cards import About
 
 
@@ -17,7 +19,7 @@ def _anchored(text: str, info: pydantic.ValidationInfo) -> str:
     """A path becomes absolute. A name, or a path that starts with a variable, stays as it was written."""
     path = Path((info.context or {}).get("folder", ""), Path(text).expanduser())
     is_name = text.startswith("$") or "://" in text or not (path.exists() or path.suffix[1:2].isalpha())
-    return text if is_name else str(path.resolve())
+    return text if is_name or text in (*ARCHITECTURES, *list_models()) else str(path.resolve())
 
 
 def _as_text(value: object) -> object:

@@ -12,20 +12,19 @@ import numpy as np
 import tensorflow as tf
 
 import keras_condnets
-from keras_condnets import zoo
 from keras_condnets.evaluation.tallies import scores_by_domain, tally_dataset
 from keras_condnets.files import sha256, write_json, write_text
 from keras_condnets.inference import Predictor
-from keras_condnets.models import ARCHITECTURES
+from keras_condnets.training.exposure import SEEN, domains_seen_before, images_seen_before
 from keras_condnets.training.fitting import Fit
 from keras_condnets.training.plan import Plan
-from keras_condnets.training.recipe import expand
 from keras_condnets.zoo.cards import CARD, FORMAT, MODEL, RECIPE, Card
 
 
 def write_record(folder: Path, name: str, model: keras.Model, plan: Plan, fit: Fit) -> Card:
     """Write the model, its recipe and its card. This is the first time that the test data reaches the model."""
     model.save(folder / MODEL)
+    np.save(folder / SEEN, np.union1d(images_seen_before(plan.recipe), plan.splits.train.digests()))
     command = f"# keras-condnets train {RECIPE} --out DIR\n# Took {fit.seconds / 60:.1f} minutes on {hardware()}.\n\n"
     write_text(folder / RECIPE, command + plan.recipe.to_toml())
 
@@ -52,7 +51,7 @@ def write_record(folder: Path, name: str, model: keras.Model, plan: Plan, fit: F
             "fingerprint": plan.fingerprint,
             "examples": {part: len(getattr(splits, part)) for part in ("train", "validation", "test")},
             "split_rule": splits.rule,
-            "seen_domains": sorted({*splits.train.table["domain"], *domains_seen_before(plan)}),
+            "seen_domains": sorted({*splits.train.table["domain"], *domains_seen_before(plan.recipe)}),
         },
         "run": {
             "seed": plan.recipe.seed,
@@ -72,14 +71,6 @@ def write_record(folder: Path, name: str, model: keras.Model, plan: Plan, fit: F
     }
     write_json(folder / CARD, card)
     return card
-
-
-def domains_seen_before(plan: Plan) -> list[str]:
-    """The domains on which the starting weights were trained, as far as a card tells."""
-    start = str(plan.recipe.model.start)
-    if start in ARCHITECTURES or not (folder := zoo.locate(expand(start))).is_dir():
-        return []
-    return zoo.card(folder)["data"]["seen_domains"]
 
 
 def hardware() -> str:

@@ -42,7 +42,8 @@ class Settings(pydantic.BaseModel):
             *tables, last = key.split(".")
             table = content
             for name in tables:
-                table = table.setdefault(name, {})
+                if not isinstance(table := table.setdefault(name, {}), dict):
+                    raise InputError(f"{key} cannot be set, because {name} is not a table. Set {name} as a whole.")
             table[last] = value
         return self.parse(content)
 

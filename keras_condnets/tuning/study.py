@@ -15,7 +15,7 @@ from keras_condnets.training import Recipe
 from keras_condnets.training.building import build_model
 from keras_condnets.training.plan import Plan, make_plan, read_data
 from keras_condnets.training.recipe import Location, Names, TestData
-from keras_condnets.training.record import domains_seen_before
+from keras_condnets.training.exposure import domains_seen_before
 from keras_condnets.training.settings import Settings
 from keras_condnets.tuning.experiment import Experiment, dotted, source_domains
 from keras_condnets.tuning.methods import CONDITIONINGS, PLAIN, UNCONDITIONAL_TWIN, Changes, Obstacles
@@ -176,7 +176,7 @@ class Design:
                 [domain for part in (plan.splits.test, *plan.tests) for domain in part.table["domain"].unique()]
             )
             trained |= set(plan.splits.train.table["domain"])
-            before |= set(domains_seen_before(plan))
+            before |= set(domains_seen_before(plan.recipe))
         if len(metrics) > 1:
             raise InputError(f"The arms must share one training.metric. They have {', '.join(sorted(metrics))}.")
         if len(budgets) > len(self.turns):

@@ -47,7 +47,7 @@ def load(
     if file.suffix != ".keras" or not zipfile.is_zipfile(file):
         raise InputError(f"{file} is not a .keras model, or is cut short. Save one with `model.save('name.keras')`.")
     try:
-        model = keras.saving.load_model(file, compile=False, safe_mode=True)
+        model = as_model(keras.saving.load_model(file, compile=False, safe_mode=True))
     except (ValueError, TypeError, KeyError, OSError, zipfile.BadZipFile) as error:
         raise InputError(f"Keras cannot load {file}: {root_cause(error)}") from error
     if description or any(argument is not None for argument in (num_classes, channels, class_names)):
@@ -58,5 +58,5 @@ def load(
 
 
 def as_model(model: ModelLike) -> keras.Model:
-    """The model itself, or the one that a name or path stands for."""
-    return model if isinstance(model, keras.Model) else load(model)
+    """The model itself, or the one that a name, a path or a view from `with_metadata` stands for."""
+    return getattr(model, "image_model", model) if isinstance(model, keras.Model) else load(model)

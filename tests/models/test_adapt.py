@@ -66,3 +66,10 @@ def test_any_keras_model_can_be_given_names():
 def test_impossible_requests_name_the_argument(model, arguments):
     with pytest.raises(kc.InputError, match=next(iter(arguments))):
         adapt(model, **arguments)
+
+
+def test_known_names_keep_their_part_of_the_head(model):
+    kept = np.asarray(model(IMAGES))[:, [7, 2]]
+    np.testing.assert_allclose(
+        adapt(model, class_names=["h", "c"])(IMAGES), kept / kept.sum(1, keepdims=True), atol=1e-5
+    )

@@ -156,3 +156,13 @@ def stack(*parts):
 def test_what_cannot_be_converted_says_why(convert, message):
     with pytest.raises(kc.InputError, match=message):
         convert()
+
+
+def test_a_model_may_take_more_than_images():
+    inputs = {"age": keras.Input((1,), name="age"), "scan": keras.Input((32, 32, 3), name="scan")}
+    x = layers.GlobalAveragePooling2D()(keras.Sequential(backbone())(inputs["scan"]))
+    original = keras.Model(inputs, layers.Dense(2, "softmax")(layers.Concatenate()([x, inputs["age"]])))
+    batch = {"age": np.ones((4, 1), "float32"), "scan": IMAGES}
+    model = conditionalize(original, SITES)
+    np.testing.assert_allclose(model(batch), original(batch), atol=1e-5)
+    assert kc.training.with_metadata(model)(batch)["metadata"].shape == (4, 2)

@@ -69,13 +69,14 @@ def test_targets_without_metadata_are_refused(trainer, targets, message):
 
 def test_rows_with_no_metadata_train_the_task(tmp_path):
     trainer, nothing = make_trainer(), {"site": [None] * 32, "latitude": [np.nan] * 32}
-    arguments = {"sample_weight": np.ones(32), "validation_data": (IMAGES, (LABELS, METADATA)), "verbose": 0}
+    elsewhere = METADATA | {"site": ["unseen"] * 32}
+    arguments = {"class_weight": {0: 1, 1: 2}, "validation_data": (IMAGES, (LABELS, elsewhere)), "verbose": 0}
     checkpoint = keras.callbacks.ModelCheckpoint(tmp_path / "view.keras")
     history = trainer.fit(IMAGES, (LABELS, nothing), epochs=4, callbacks=[checkpoint], **arguments).history
     assert history["metadata_loss"] == [0] * 4
     assert history["task_loss"][-1] < history["task_loss"][0]
     assert history["val_metadata_loss"][-1] > 0
-    np.testing.assert_array_equal(keras.saving.load_model(tmp_path / "view.keras").model(IMAGES), trainer.model(IMAGES))
+    np.testing.assert_array_equal(kc.zoo.load(tmp_path / "view.keras")(IMAGES), trainer.model(IMAGES))
 
 
 AFTER_LOADING = """

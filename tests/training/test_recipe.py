@@ -16,6 +16,7 @@ from keras_condnets.training.plan import make_plan
         ({"trianing.epochs": 3}, "Did you mean 'training'"),
         ({"model.epochs": 3}, r"belongs under \[training\]"),
         ({"training.epochs": 0, "training.alpha": -1}, r"(?s)epochs.*Received: 0.*alpha.*Received: -1"),
+        ({"seed.x": 1}, "seed is not a table"),
         ({"format": 2}, "format"),
         ({"training.loss": "dice"}, "Unknown classification loss 'dice'"),
         ({"model.from": "digitnet"}, "Did you mean 'digit_net'"),
@@ -42,7 +43,15 @@ def test_a_settled_recipe_reads_back_and_settles_to_itself(recipe, tmp_path):
 
 def test_the_way_pixels_are_read_reaches_the_tests_and_the_model(recipe, stripes):
     plan = make_plan(
-        recipe.updated({"data.bands": [3, 1], "data.value_range": [0, 510], "test": [{"source": stripes}]})
+        recipe.updated(
+            {"data.bands": [3, 1], "data.value_range": [0, 510], "test": [{"source": stripes, "where": {"site": "c"}}]}
+        )
     )
     assert (plan.description.bands, plan.description.value_range) == ((3, 1), (0, 510))
-    assert (plan.tests[0].image(2) == plan.splits.test.image(0)).all()
+    assert (plan.tests[0].image(0) == plan.splits.test.image(0)).all()
+
+
+def test_a_folder_does_not_stand_in_for_an_architecture(recipe, tmp_path, monkeypatch):
+    (tmp_path / "digit_net").mkdir()
+    monkeypatch.chdir(tmp_path)
+    assert make_plan(recipe).recipe.model.start == "digit_net"

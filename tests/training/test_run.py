@@ -28,6 +28,8 @@ def test_a_run_learns_and_leaves_its_record(recipe, tmp_path):
         "recipe.toml",
         "curves.png",
         "logs",
+        "identity.txt",
+        "seen_images.npy",
     }
     assert run.card == kc.zoo.card(run) | {"description": run.card["description"]}
     assert run.card["scores"]["c"]["auc"] == 1
@@ -40,7 +42,9 @@ def test_a_run_learns_and_leaves_its_record(recipe, tmp_path):
     assert (run.path / "model.keras").stat().st_mtime_ns == written
     with pytest.raises(kc.InputError, match="--overwrite"):
         kc.train(recipe, run.path, changes=QUICK)
+    (run.path / "notes.txt").write_text("mine")
     assert len(kc.train(recipe, run.path, changes=QUICK, overwrite=True).card["run"]["history"]) == 1
+    assert (run.path / "notes.txt").read_text() == "mine"
 
 
 def test_an_interrupted_run_ends_exactly_as_an_unbroken_one(recipe, tmp_path, monkeypatch, capsys):
