@@ -13,7 +13,8 @@ test: .venv/.installed-dev
 
 # The layers and models on Keras's JAX backend, where TensorFlow is not installed.
 test-jax: .venv-jax/.installed
-	KERAS_BACKEND=jax .venv-jax/bin/pytest tests/models/test_factories.py -k "trains and (cifar_net or unet-both)"
+	KERAS_BACKEND=jax .venv-jax/bin/pytest tests/test_jax_backend.py tests/models/test_factories.py \
+		-k "jax_backend or (trains and (cifar_net or unet-both))"
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .
@@ -22,7 +23,7 @@ lint: .venv/.installed-dev
 
 # NSL against TensorFlow Addons' C++ kernel.
 oracle: .venv/.installed-dev .venv-tf215/.installed
-	KERAS_CONDNETS_TF215_PYTHON=$(CURDIR)/.venv-tf215/bin/python $(BIN)/pytest -k addons tests/ops tests/layers
+	KERAS_CONDNETS_TF215_PYTHON=$(CURDIR)/.venv-tf215/bin/python $(BIN)/pytest tests/ops/test_similarity_addons.py
 
 wheel: .venv/.installed-dev
 	rm -rf build dist

@@ -1,7 +1,7 @@
 """How far a model looks, which decides where tiles may start and how much they must overlap."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from typing import Any
 
 import keras
@@ -28,9 +28,13 @@ class Reach:
     """Moving the image by a multiple of this moves the map, and changes nothing else."""
     halo: float = 0
     """How far beyond its own pixels a value sees. Infinite if it sees the whole image, or if that is not known."""
+    relayed: float = 0
+    """How much further it sees through windowed group statistics, each layer's resting on the one's before."""
 
 
 UNKNOWN = Reach(halo=math.inf)
+MOST_RELAYS = 6
+"""Each relay weakens a pixel's effect several times over. Past this many cells, it is lost in float32's rounding."""
 
 
 def tiling(model: keras.Model) -> dict[str, Any]:
@@ -38,10 +42,8 @@ def tiling(model: keras.Model) -> dict[str, Any]:
     whole = reaches(model).get(id(model.outputs[0]), UNKNOWN)
     if len(model.outputs[0].shape) != 4 or any(model.inputs[0].shape[1:3]):
         return {"grid": 1, "halo": None}
-    return {
-        "grid": whole.grid,
-        "halo": None if math.isinf(whole.halo) else -int(-whole.halo // whole.grid) * whole.grid,
-    }
+    halo = whole.halo + min(whole.relayed, MOST_RELAYS * whole.grid)
+    return {"grid": whole.grid, "halo": None if math.isinf(halo) else math.ceil(halo / whole.grid) * whole.grid}
 
 
 def reaches(model: keras.Model) -> dict[int, Reach]:
@@ -56,11 +58,12 @@ def reaches(model: keras.Model) -> dict[int, Reach]:
 
 
 def _merged(inputs: list[Reach]) -> Reach:
-    return Reach(min(x.stride for x in inputs), math.lcm(*(x.grid for x in inputs)), max(x.halo for x in inputs))
+    strides, grids, halos, relayed = zip(*map(astuple, inputs), strict=True)
+    return Reach(min(strides), math.lcm(*grids), max(halos), max(relayed))
 
 
 def _after(layer: Any, before: Reach) -> Reach:
-    zoom, cell, reach = 1.0, 1, math.inf
+    zoom, cell, reach, relay = 1.0, 1, math.inf, 0
     if isinstance(layer, POINTWISE) or type(layer).__name__ in ("Add", "Multiply", "Concatenate", "Relu"):
         reach = 0
     elif isinstance(layer, ours.PadToGrid):
@@ -75,10 +78,12 @@ def _after(layer: Any, before: Reach) -> Reach:
         zoom, reach = 1 / min(layer.size), 1 if layer.interpolation == "nearest" else 2
     elif isinstance(layer, ours.ConditionalNormalization) and (layer.kind != "group" or layer.window):
         cell = layer.cell or 1
-        reach = (layer.window or 1) // 2 * cell
+        reach, relay = 0, (layer.window or 1) // 2 * cell
     elif isinstance(layer, ours.AuxiliaryNetwork) and layer.reach and layer.cell:
         zoom, reach = layer.cell, layer.reach
     elif isinstance(layer, ours.NeighborhoodSimilarity | ours.LocalContextNormalization) and layer.reach is not None:
         reach = layer.reach
     grid = math.lcm(before.grid, math.ceil(before.stride * max(zoom, cell)))
-    return Reach(before.stride * zoom, grid, before.halo + reach * before.stride)
+    return Reach(
+        before.stride * zoom, grid, before.halo + reach * before.stride, before.relayed + relay * before.stride
+    )

@@ -1,7 +1,3 @@
-import os
-import subprocess
-import sys
-
 import keras
 import numpy as np
 import pytest
@@ -158,26 +154,3 @@ def test_converts_to_onnx_and_litert_builtins(sides, size):
         x = features((batch, *(sides if all(sides) else free), 9))
         for (y,) in (session.run(None, {"x": x}), lite(x=x).values()):
             np.testing.assert_allclose(y, oracle.similarity(x, size), atol=1e-5)
-
-
-ON_JAX = """
-import sys
-sys.modules["tensorflow"] = None
-import jax, numpy as np
-from keras_condnets.layers import NeighborhoodSimilarity
-from tests.ops.similarity_oracle import similarity
-
-for shape, size, window in [((2, 6, 7, 8), 5, None), ((2, 13, 11, 4), 3, 5), ((2, 13, 11, 9), 5, None)]:
-    x, step = np.random.default_rng(0).normal(size=(2, *shape)).astype("float32").astype("float64")
-    layer = NeighborhoodSimilarity(size, centering_window=window)
-    y, gradient = jax.jit(lambda x: (layer(x), jax.grad(lambda x: (layer(x) ** 3).sum())(x)))(x)
-    behind, here, ahead = (similarity(x + t * step, size, centering_window=window) for t in (-1e-6, 0, 1e-6))
-    np.testing.assert_allclose(y, here, atol=1e-5)
-    np.testing.assert_allclose(np.vdot(gradient, step), (ahead**3 - behind**3).sum() / 2e-6, rtol=1e-3)
-"""
-
-
-def test_runs_on_jax_without_tensorflow(pytestconfig):
-    pytest.importorskip("jax")
-    environment = {**os.environ, "KERAS_BACKEND": "jax", "JAX_PLATFORMS": "cpu"}
-    subprocess.run([sys.executable, "-c", ON_JAX], env=environment, cwd=pytestconfig.rootpath, check=True)

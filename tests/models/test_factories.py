@@ -142,6 +142,14 @@ def test_a_tile_with_its_halo_gives_what_the_whole_image_gives(factory, options)
     np.testing.assert_allclose(last, model(image)[:, :, -5:], atol=2e-4)
 
 
+def test_the_halo_holds_for_a_deep_net_on_flat_ground_whose_statistics_are_most_easily_swayed():
+    model = unet(widths=(4, 4, 4, 4), normalization="group")
+    halo, image = kc.models.describe(model).halo, images_for(model, 16, 640)[:1]
+    image[:, :, 320 - halo : 336 + halo] = 90
+    tile = model(image[:, :, 320 - halo : 336 + halo])[:, :, halo : halo + 16]
+    np.testing.assert_allclose(tile, model(image)[:, :, 320:336], atol=2e-4)
+
+
 def test_image_wide_statistics_have_no_halo():
     for options in ({"neighborhood": 3}, {"normalization": "group"}, {"metadata": METADATA}):
         assert kc.models.describe(SMALL["unet_image_wide"](**options)).halo is None
