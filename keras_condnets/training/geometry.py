@@ -50,11 +50,9 @@ def warp(images: Tensor, maps: Tensor | None, side: int, augment: Augment, draw:
 
 
 def thicken(images: Tensor, probability: float, draw: Draws) -> Tensor:
-    """Widen bright strokes by up to two pixels on each side."""
-    amount = draw.between(0, 2) * tf.cast(draw.chance(probability), "float32")
-    for step in range(2):
-        images += tf.clip_by_value(amount - step, 0, 1) * (tf.nn.max_pool2d(images, 3, 1, "SAME") - images)
-    return images
+    """Widen bright strokes by up to a pixel on each side."""
+    amount = draw.between(0, 1) * tf.cast(draw.chance(probability), "float32")
+    return images + amount * (tf.nn.max_pool2d(images, 3, 1, "SAME") - images)
 
 
 def add_neighbors(images: Tensor, probability: float, draw: Draws) -> Tensor:
