@@ -92,7 +92,7 @@ def evaluate(
     )
     selection = select_rows(network, origin, source, dataset, split)
     dataset, seen = selection.dataset, selection.seen_domains
-    require_probabilities(*predictor.probabilities([(dataset.image(0), dataset.table["pixel_size"][0])]))
+    require_probabilities(next(predictor.probabilities([(dataset.image(0), dataset.table["pixel_size"][0])])))
     tallies = tally_dataset(predictor, dataset, progress=True)
 
     units, unit = bootstrap.resampling_units(dataset)

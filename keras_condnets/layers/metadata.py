@@ -74,7 +74,7 @@ class Column:
     def decode(self, outputs: NDArray[Any]) -> NDArray[Any]:
         """The values that `(n, width)` outputs of the auxiliary network stand for."""
         if self.categories:
-            return np.array(self.categories).take(outputs.argmax(axis=-1))
+            return np.array([self.categories[i] for i in outputs.argmax(axis=-1)])
         return np.asarray(self.low + (outputs[:, 0] + 1.0) / 2 * (self.high - self.low), np.float64)
 
 

@@ -47,7 +47,7 @@ def without_leaks(recipe: Recipe, splits: Splits, tests: Sequence[Dataset]) -> S
     elif known.any():
         validation = validation.select(~known)
         rule += f" {known.sum()} validation images that the starting weights were trained on were left out."
-    if count := sum(np.count_nonzero(part.is_among(seen)) for part in (test, *tests)):
+    if count := sum(int(part.is_among(seen).sum()) for part in (test, *tests)):
         rule += f" The starting weights were trained on {count} of the test images, so their score is too high."
     return Splits(train, validation, test, rule)
 
