@@ -49,16 +49,17 @@ def test_one_training_site_leaves_nothing_to_condition_on(tiny):
 
 def test_an_arms_paths_start_from_the_study_file(tiny, patches, tmp_path):
     patches(tmp_path / "other.npz")
+    patches(tmp_path / "far.npz", image=lambda arrays: 255 - arrays["image"])
     arms = """
         [study.arms.here]
         [study.arms."over there"]
         data.source = "other.npz"
-        test = [{ source = "other.npz", name = "far" }]
+        test = [{ source = "far.npz", name = "far" }]
     """
     (tmp_path / "study.toml").write_text(kc.training.Recipe.parse(tiny).to_toml() + arms)
     study = design(tmp_path / "study.toml")
     here, there = (job.recipe for job in list(study)[:2])
-    assert there.data.source == there.test[0].source == str(tmp_path / "other.npz")
+    assert (there.data.source, there.test[0].source) == (str(tmp_path / "other.npz"), str(tmp_path / "far.npz"))
     assert not here.model.conditional
     assert study.counted == ["d"]
 
