@@ -177,7 +177,8 @@ def _settle_training(recipe: Recipe, task: Task, train: Dataset) -> Recipe:
         raise unknown(f"{task.name} metric", wanted.metric, task.rankings)
     batch_size = wanted.batch_size or (8 if task.dense else 32)
     steps = wanted.steps_per_epoch or math.ceil(crops_per_example(train, task).sum() / batch_size)
-    fine_tuning = (start not in ARCHITECTURES or start.endswith("imagenet")) and not recipe.model.freeze
+    # timm's ImageNet weights are large, and hardly move at the lower rate that suits other trained models.
+    fine_tuning = start not in ARCHITECTURES and not recipe.model.freeze
     defaults = {
         "batch_size": batch_size,
         "steps_per_epoch": steps,
