@@ -35,3 +35,12 @@ def test_the_scores_on_the_card_are_what_the_model_gets(name, data_root):
         found = scores_by_domain(predictor.task, tally_dataset(predictor, dataset), dataset.table["domain"])
         for domain, scores in found.items():
             assert scores == pytest.approx(card["scores"][domain], abs=2e-3)
+
+
+@pytest.mark.parametrize("name", [name for name in kc.zoo.list_models() if not name.startswith("digits")])
+def test_nothing_is_found_in_an_empty_image(name):
+    glass, water, dark = (243, 241, 244), (30, 62, 78), (0, 0, 0)
+    fields = np.ones((3, 100, 100, 3)) * np.array([glass, water, dark])[:, None, None]
+    grainy = np.clip(fields + np.random.default_rng(0).normal(0, 1.5, fields.shape), 0, 255).round()
+    model = kc.zoo.load(name)
+    assert not np.any(kc.tasks.task_of(model).decide(model(np.concatenate([fields, grainy]))))
