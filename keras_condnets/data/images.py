@@ -24,6 +24,8 @@ MAX_PIXELS = 175_000_000  # For an image read whole. Pillow's own refusal starts
 IMAGE_SUFFIXES = frozenset(
     {".png", ".jpg", ".jpeg", ".jfif", ".tif", ".tiff", ".bmp", ".gif", ".ppm", ".pgm", ".pbm", ".pnm", ".webp"}
 )
+MIRRORED, TRANSPOSED = ((3, 4, 6, 7), (2, 3, 7, 8)), (5, 6, 7, 8)
+"""The EXIF orientations that reverse rows, that reverse columns, and that then swap the two."""
 _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "PPM", "WEBP", "TIFF")
 _JUNK = re.compile(r"\..*|__MACOSX|@eaDir|\$RECYCLE\.BIN|~\$.*")
 _TOO_LARGE = f"The limit for an image read whole is {MAX_PIXELS:,} pixels. Cut it into tiles."
@@ -93,7 +95,7 @@ def is_raster(path: PathLike) -> bool:
     """Whether `read_image` reads this file through `RasterPixels`, so that it can also be read window by window."""
     driver = raster_driver(path)
     if driver == "GTiff":
-        return not _is_turned_tiff(path)
+        return _tiff_orientation(path) == 1
     if driver is None:
         return False
     with Image.open(path, formats=_FORMATS) as picture:
@@ -104,15 +106,20 @@ def is_raster(path: PathLike) -> bool:
         return ";16" in str(layout)
 
 
-def _is_turned_tiff(path: PathLike) -> bool:
-    """GDAL ignores the orientation tag that cameras and scanners write."""
+def _tiff_orientation(path: PathLike) -> int:
+    """The tag that cameras and scanners write, and GDAL ignores. 1 is upright, and stands for any other file."""
     with Path(path).open("rb") as file:
         if file.read(4) not in (b"II*\0", b"MM\0*") or len(file.read(4)) < 4:
-            return False
+            return 1
         file.seek(0)
         tags = Image.Exif()
         tags.load_from_fp(file)
-        return tags.get(ExifTags.Base.Orientation, 1) in range(2, 9)
+        return int(found) if (found := tags.get(ExifTags.Base.Orientation, 1)) in range(2, 9) else 1
+
+
+def _upright(pixels: Array, orientation: int) -> Array:
+    mirrored = np.flip(pixels, tuple(axis for axis in (0, 1) if orientation in MIRRORED[axis]))
+    return np.ascontiguousarray(mirrored.swapaxes(0, 1) if orientation in TRANSPOSED else mirrored)
 
 
 def _check_size(width: int, height: int) -> None:
@@ -150,6 +157,14 @@ def _picture_samples(picture: Image.Image) -> tuple[Array, Array | None]:
     return np.atleast_3d(np.array(picture.convert(plain) if plain else picture)), None
 
 
+def _mask_samples(picture: Image.Image) -> tuple[Array, Array | None]:
+    """A drawing program may store a layer as one colour all over, with the drawing in its transparency."""
+    samples, colours = _picture_samples(picture)
+    if picture.mode in ("LA", "RGBA") and (samples == samples[0, 0]).all():
+        samples = samples * (np.array(picture.getchannel("A"))[..., None] > 0)
+    return samples, colours
+
+
 def _picture_pixels(
     picture: Image.Image, channels: int | None, bands: Sequence[int] | None, value_range: ValueRange | None
 ) -> Array:
@@ -173,7 +188,7 @@ def read_samples(path: PathLike) -> tuple[Array, Array | None]:
     """A file's HWC values as they are stored, without alpha, and its palette if it has one. Masks need these."""
     with naming(path):
         if not is_raster(path):
-            return _picture_samples(_upright_picture(path))
+            return _mask_samples(_upright_picture(path))
         with _whole_raster(path) as raster:
             return np.moveaxis(raster.read([1, 2, 3] if raster.count >= 3 else [1]), 0, -1), palette(raster)
 
@@ -188,10 +203,10 @@ def read_located(
 ) -> tuple[Array, Georeference | None]:
     """`read_image`, and the file's georeference if it has one."""
     with naming(path):
-        if is_raster(path):
+        if (orientation := _tiff_orientation(path)) != 1 or is_raster(path):
             with _whole_raster(path, page) as raster:
                 source = RasterPixels(raster, channels=channels, bands=bands, value_range=value_range)
-                return source.read(), Georeference.of(raster)
+                return _upright(source.read(), orientation), Georeference.of(raster) if orientation == 1 else None
         return _picture_pixels(_upright_picture(path), channels, bands, value_range), None
 
 

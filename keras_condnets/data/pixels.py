@@ -12,6 +12,10 @@ ValueRange: TypeAlias = tuple[float, float]
 
 MAX_CHANNELS = 16
 SENSOR_BITS = (8, 10, 11, 12, 14, 16)
+WIDENINGS = (16, 256, 257)
+"""The factors by which programs turn 8 bits into 12 or 16."""
+OVERSHOOTS = ((1.0, 2), (255.0, 281))
+"""Whites of float images, each with the value below which reflectances and resampled images overshoot it."""
 LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 
 
@@ -19,8 +23,8 @@ def full_scale(samples: Array) -> ValueRange:
     """The two values that stand for black and white in an image with these samples.
 
     White is the top of the smallest common sensor depth that holds every sample, or 1 for floats in 0..1. So nothing
-    is clipped, and a nearly empty image is not stretched into noise. Only the dtype and the finite extremes count:
-    the extremes of each window of a raster give the same answer as the whole of it.
+    is clipped, and a nearly empty image is not stretched into noise. An 8-bit picture that was widened gets its own
+    white back, however dark it is.
 
     >>> full_scale(np.array([96, 3900], np.uint16))
     (0.0, 4095.0)
@@ -31,9 +35,24 @@ def full_scale(samples: Array) -> ValueRange:
     low, high = (float(samples.min()), float(samples.max())) if samples.size else (0.0, 0.0)
     if low < 0:
         return low, max(high, low + (1 if floating else 255))
-    if floating and high < 2:  # Reflectances and resampled images overshoot 1 a little.
-        return 0.0, max(high, 1.0)
-    return 0.0, next((2.0**bits - 1 for bits in SENSOR_BITS if high <= 2**bits - 1), high)
+    for white, limit in OVERSHOOTS if floating else ():
+        if high < limit:
+            return 0.0, max(high, white)
+    steps = [] if floating else _possible_widenings(high)
+    widened = [255 * step for step in steps if not (samples % step).any()]
+    return 0.0, next((2.0**bits - 1 for bits in SENSOR_BITS if max([high, *widened]) <= 2**bits - 1), high)
+
+
+def deciding_samples(samples: Array) -> list[Any]:
+    """The few of these finite samples that `full_scale` goes by, so that a raster can be scaled window by window."""
+    low, high = samples.min(), samples.max()
+    steps = _possible_widenings(float(high))
+    return [low, high, *(samples.flat[(samples % step).argmax()] for step in steps)]
+
+
+def _possible_widenings(high: float) -> list[int]:
+    """The largest sample rules most out, with no pass over the others. Up to 255 it may be of 8 bits as it is."""
+    return [step for step in WIDENINGS if high > 255 and high % step == 0]
 
 
 def rescale(samples: Array, value_range: ValueRange | None = None) -> Array:
@@ -45,7 +64,7 @@ def rescale(samples: Array, value_range: ValueRange | None = None) -> Array:
     if samples.dtype == np.uint8 and value_range is None:
         return samples
     black, white = value_range or full_scale(samples)
-    if not black < white:
+    if not -np.inf < black < white < np.inf:
         raise InputError(f"Expected value_range as (black, white) with black below white, got {value_range}.")
     scaled = samples.astype(np.result_type(samples.dtype, np.float32))
     scaled -= black

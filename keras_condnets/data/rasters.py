@@ -14,6 +14,7 @@ from keras_condnets.data.pixels import (
     adapt_channels,
     band_indices,
     check_channels,
+    deciding_samples,
     full_scale,
     rescale,
 )
@@ -94,6 +95,13 @@ def palette(raster: Raster) -> Array | None:
     return np.array([colour[:3] for _, colour in sorted(raster.colormap(1).items())], np.uint8)
 
 
+def _declared_scale(raster: Raster) -> ValueRange | None:
+    """Black and white of a file that states an odd depth, such as 4 or 12 bits."""
+    bits = raster.tags(1, ns="IMAGE_STRUCTURE").get("NBITS")
+    is_odd = bits and int(bits) % 8 and raster.driver == "GTiff" and raster.dtypes[0].startswith("uint")
+    return (0.0, 2.0 ** int(bits) - 1) if is_odd else None
+
+
 class RasterPixels:
     """The pixels of an open raster, window by window. Every window is a slice of what `read_image` gives.
 
@@ -128,7 +136,8 @@ class RasterPixels:
         if "complex" in raster.dtypes[0]:
             raise InputError(f"Expected pixels that are real numbers, got {raster.dtypes[0]}.")
         is_8_bit = raster.dtypes[0] == "uint8" or self._palette is not None
-        self.value_range = value_range or (None if is_8_bit else self._full_scale())
+        declared = _declared_scale(raster) if self._palette is None else None
+        self.value_range = value_range or declared or (None if is_8_bit else self._full_scale())
 
     def read(self, window: Window | None = None) -> Array:
         """HWC pixels in 0..255. Nodata of a raster with more than 8 bits is black."""
@@ -164,10 +173,10 @@ class RasterPixels:
         # Whole blocks, so that a file stored in strips is decoded once.
         columns = min(width, max(_SCAN_SIDE, self.raster.block_shapes[0][1]))
         rows = max(1, _SCAN_SIDE**2 // columns)
-        extremes = []
+        deciding = []
         for top in range(0, height, rows):
             for left in range(0, width, columns):
                 samples = self._samples(((top, min(top + rows, height)), (left, min(left + columns, width))))
                 if (measured := samples[self._measured(samples)]).size:
-                    extremes += [measured.min(), measured.max()]
-        return full_scale(np.array(extremes, self.raster.dtypes[0]))
+                    deciding += deciding_samples(measured)
+        return full_scale(np.array(deciding, self.raster.dtypes[0]))

@@ -8,7 +8,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from keras_condnets.data.pixels import LUMA, SENSOR_BITS
+from keras_condnets.data.images import MIRRORED, TRANSPOSED
+from keras_condnets.data.pixels import LUMA, SENSOR_BITS, WIDENINGS
 from keras_condnets.ops.types import Tensor
 from keras_condnets.serving.protocol import Manifest
 from keras_condnets.serving.refusals import only_if, within_limit
@@ -96,9 +97,12 @@ def _as_float(samples: Tensor) -> Tensor:
 
 
 def _sensor_white(samples: Tensor) -> Tensor:
-    """As in `data.full_scale`: the top of the smallest sensor depth that holds every sample."""
+    """As in `data.full_scale`: the top of the smallest sensor depth that holds every sample, and a widened white."""
+    high, steps = tf.reduce_max(samples), tf.constant(WIDENINGS, "float32")
+    is_widened = (high > 255) & tf.stack([tf.reduce_all(samples % step == 0) for step in WIDENINGS])
+    least = tf.reduce_max(tf.where(is_widened, tf.maximum(255 * steps, high), high))
     tops = tf.constant([2.0**bits - 1 for bits in SENSOR_BITS])
-    return tf.reduce_min(tf.where(tops >= tf.reduce_max(samples), tops, tops[-1]))
+    return tf.reduce_min(tf.where(tops >= least, tops, tops[-1]))
 
 
 def _orientation(jpeg: Tensor) -> Tensor:
@@ -114,11 +118,11 @@ def _orientation(jpeg: Tensor) -> Tensor:
 
 
 def _upright(image: Tensor, orientation: Tensor) -> Tensor:
-    def among(*values: int) -> Tensor:
+    def among(values: tuple[int, ...]) -> Tensor:
         return tf.reduce_any(orientation == list(values))
 
-    mirrored = tf.reverse(image, tf.where([among(3, 4, 6, 7), among(2, 3, 7, 8)])[:, 0])
-    return tf.cond(among(5, 6, 7, 8), lambda: tf.transpose(mirrored, (1, 0, 2)), lambda: mirrored)
+    mirrored = tf.reverse(image, tf.where(list(map(among, MIRRORED)))[:, 0])
+    return tf.cond(among(TRANSPOSED), lambda: tf.transpose(mirrored, (1, 0, 2)), lambda: mirrored)
 
 
 def _bytes_of(text: Tensor, count: Tensor) -> Tensor:

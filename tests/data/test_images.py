@@ -72,6 +72,46 @@ def test_deep_files_keep_every_level(save_raster, white, channels, name, driver)
     assert_allclose(pixels, samples / white * 255, atol=1e-4)
 
 
+@pytest.mark.parametrize("factor", [16, 256, 257])
+@pytest.mark.parametrize(("name", "driver"), [("a.tif", "GTiff"), ("a.png", "PNG")])
+def test_a_dark_picture_that_was_widened_stays_dark(save_raster, noise, factor, name, driver):
+    dark = noise() // 6
+    assert_allclose(data.read_image(save_raster(name, dark.astype("u2") * factor, driver=driver)), dark, atol=0.2)
+
+
+def test_round_8_bit_values_in_a_wider_type_stay_as_they_are():
+    assert_array_equal(data.as_pixels([[0, 128, 240]]).ravel(), [0, 128, 240])
+
+
+def test_a_raster_is_widened_only_if_every_sample_is(save_raster):
+    samples = np.array([[0, 5, 257 * 3]], "u2")[..., None]
+    assert_allclose(data.read_image(save_raster("a.tif", samples)), samples / 1023 * 255, atol=1e-4)
+
+
+@pytest.mark.parametrize(("bits", "dtype"), [(4, "u1"), (12, "u2")])
+def test_a_depth_that_the_tiff_declares_sets_white(save_raster, noise, bits, dtype):
+    samples = (noise() // 20).astype(dtype)
+    assert_allclose(data.read_image(save_raster("a.tif", samples, nbits=bits)), samples / (2**bits - 1) * 255, 1e-5)
+
+
+def test_floats_that_overshoot_255_are_not_taken_for_10_bits():
+    assert_allclose(data.as_pixels([[100, 256.5]]).ravel(), [100, 255], atol=1)
+
+
+@pytest.mark.parametrize("orientation", range(2, 9))
+def test_a_turned_tiff_keeps_its_deep_colour(tmp_path, save, noise, orientation):
+    picture, exif = noise(), Image.Exif()
+    exif[274] = orientation
+    tifffile.imwrite(tmp_path / "a.tif", picture.astype("u2") * 16, extratags=[(274, "H", 1, orientation)])
+    assert_allclose(data.read_image(tmp_path / "a.tif"), data.read_image(save("a.png", picture, exif=exif)), atol=1)
+
+
+def test_a_mask_drawn_in_the_transparency_of_one_colour_is_not_all_foreground(save, noise):
+    drawn = (noise((12, 16)) > 128) * np.uint8(255)
+    samples, _ = data.images.read_samples(save("a.png", np.dstack([np.full((12, 16, 3), 255, "u1"), drawn])))
+    assert_array_equal(samples[..., 0], drawn)
+
+
 def test_16_bit_colour_ppm_keeps_its_low_bits(tmp_path):
     samples = np.random.default_rng(0).integers(0, 65536, (4, 5, 3))
     (tmp_path / "a.ppm").write_bytes(b"P6\n5 4\n65535\n" + samples.astype(">u2").tobytes())

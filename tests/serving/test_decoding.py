@@ -32,9 +32,9 @@ def turned(orientation, endian):
     return encoded(PHOTO, "JPEG", exif=exif)
 
 
-def deep(top, channels):
+def deep(top, channels, factor=1):
     samples = np.random.default_rng(0).integers(0, top, (9, 7, channels)).astype(np.uint16)
-    return tf.io.encode_png(samples).numpy()
+    return tf.io.encode_png(samples * factor).numpy()
 
 
 def top_down():
@@ -47,6 +47,7 @@ FILES = {
     **{f"{kind} {m}": encoded(PHOTO.convert(m), kind) for kind, modes in MODES.items() for m in modes.split()},
     **{f"turned {n} {endian}": turned(n, endian) for n in range(1, 10) for endian in "<>"},
     **{f"16 bits to {top} x {channels}": deep(top, channels) for top in (200, 4000, 65000) for channels in (1, 3)},
+    **{f"dark, times {factor}": deep(40, 3, factor) for factor in (16, 256, 257)},
     "progressive": encoded(PHOTO, "JPEG", progressive=True),
     "transparent palette": encoded(PHOTO.convert("P"), "PNG", transparency=3),
     "top-down BMP": top_down(),
