@@ -5,6 +5,7 @@ import sys
 import warnings
 from collections.abc import Sequence
 from functools import partial
+from math import inf
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,7 @@ from keras_condnets.files import PathLike
 from keras_condnets.inference.folder import Folder
 from keras_condnets.inference.inputs import Inputs, is_single, list_items
 from keras_condnets.inference.job import Job
-from keras_condnets.inference.networks import Network, fingerprint
+from keras_condnets.inference.networks import Network, assumptions, fingerprint
 from keras_condnets.inference.predictor import Predictor
 from keras_condnets.inference.reading import Reading
 from keras_condnets.inference.results import FailedImagesError
@@ -76,7 +77,7 @@ def predict(
     wishes = {"probabilities": probabilities, "overlay": overlay, "geojson": geojson}
     if out is None and (overlay or geojson):
         raise InputError("`overlay` and `geojson` are files. Pass `out` to say where they go.")
-    if value_range is not None and not (len(value_range) == 2 and value_range[0] < value_range[1]):
+    if value_range is not None and not (len(value_range) == 2 and -inf < value_range[0] < value_range[1] < inf):
         raise InputError(f"Expected `value_range` as (black, white) with black below white. Received: {value_range}")
     predictor = Predictor(model, tile, flips)
     if patches and predictor.task.dense:
@@ -97,11 +98,13 @@ def predict(
     job = Job(predictor, reading, [kind for kind, wanted in wishes.items() if wanted], patches, folder, advance)
     with bar, small_block_cache():
         job.run(items)
+    notes = assumptions(predictor.network)
     if job.leftovers:
-        note = (
+        notes.append(
             f"{out} also holds {len(job.leftovers):,} file(s) that an earlier job made with another model, other "
             f"options or other names, such as {job.leftovers[0]}."
         )
+    for note in notes:
         if verbose:
             print(note, file=sys.stderr)
         else:

@@ -24,9 +24,11 @@ from keras_condnets.inference.reading import Reading
 from keras_condnets.inference.results import Prediction
 from keras_condnets.inference.sources import Source, opened
 from keras_condnets.inference.steps import Step, Steps, run_overlapped, then
-from keras_condnets.tasks.task import Array
+from keras_condnets.tasks.task import Array, require_probabilities
 
 ANSWERS: dict[str, type[Answer]] = {"classification": Label, "segmentation": Mask, "detection": Points}
+SAMPLING = 7
+"""Every so many rows and columns of a map are checked for being probabilities. All would slow a small model."""
 SIDECARS = (".aux.xml", ".msk")
 WORLD_FILES = (".tfw", ".tifw", ".wld")
 
@@ -89,9 +91,13 @@ class Job:
             self._unfinished.close()
 
         def finish(step: Step, outputs: list[Array]) -> None:
+            is_finite = all(np.isfinite(output.sum()) for output in outputs)
+            for output in outputs if is_finite else ():  # The model's fault, so it ends the job.
+                sample = output[::SAMPLING, ::SAMPLING] if output.ndim == 3 else output
+                require_probabilities(sample.round(6))  # 1 - p can fall a rounding error below 0.
             try:
                 if item not in self.failures:
-                    if not all(np.isfinite(output.sum()) for output in outputs):
+                    if not is_finite:
                         raise InputError("The model's output for it is not finite. Its weights may have diverged.")
                     step.finish(outputs)
             except InputError as error:

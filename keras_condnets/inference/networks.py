@@ -1,6 +1,7 @@
 """What prediction needs of a model, and a Keras model in that form."""
 
 import hashlib
+import math
 from collections.abc import Iterable
 from typing import Protocol, runtime_checkable
 
@@ -10,7 +11,7 @@ import tensorflow as tf
 
 from keras_condnets import zoo
 from keras_condnets.errors import InputError
-from keras_condnets.layers import CropLike, Description, PadToGrid
+from keras_condnets.layers import CropLike, Described, Description, PadToGrid
 from keras_condnets.models import describe
 from keras_condnets.models.description import all_layers
 from keras_condnets.models.reach import reaches
@@ -53,6 +54,11 @@ class KerasNetwork:
         dense = len(model.outputs[0].shape) == 4
         pads = dense and not any(isinstance(layer, PadToGrid) for layer in all_layers(model))
         pad, crop = PadToGrid(height or self.description.grid, dtype="float32"), CropLike(dtype="float32")
+        if pads:  # Cropping would hide an answer of another size.
+            size = (pad.grid * math.ceil((height or 256) / pad.grid),) * 2
+            found = tuple(model.compute_output_spec(keras.KerasTensor((None, *size, self.channels))).shape[1:3])
+            if None not in found and found != size:
+                raise InputError(f"Expected a model that answers at its input's size. For {size} it gives {found}.")
 
         def forward(images: Tensor) -> Tensor:
             outputs = tf.cast(model(pad(images) if pads else images, training=False), "float32")
@@ -63,13 +69,33 @@ class KerasNetwork:
         self.forward = tf.function(forward).get_concrete_function(self.spec)
 
     def __call__(self, images: Array) -> Array:
-        return np.asarray(self.forward(tf.constant(images)))
+        try:
+            return np.asarray(self.forward(tf.constant(images)))
+        except tf.errors.InvalidArgumentError as error:
+            height, width = images.shape[1:3]
+            raise InputError(f"{self.model.name} cannot take an image of {width} x {height} pixels.") from error
 
 
 def as_network(model: zoo.ModelLike | Network) -> Network:
     if isinstance(model, Network) and not isinstance(model, keras.Model):
         return model
     return KerasNetwork(zoo.as_model(model))
+
+
+def assumptions(network: Network) -> list[str]:
+    """What had to be guessed about a model from elsewhere, and would spoil its answers if it were wrong."""
+    layers = list(all_layers(network.model)) if isinstance(network, KerasNetwork) else []
+    if not layers or any(isinstance(layer, Described) for layer in layers):
+        return []
+    notes = []
+    if not any(isinstance(layer, keras.layers.Rescaling | keras.layers.Normalization) for layer in layers):
+        notes.append(
+            "The model gets pixels in 0..255, and has no Rescaling layer. If it was trained on another scale, its "
+            "answers are wrong until that scaling is inside the model."
+        )
+    if network.description.task == "detection":
+        notes.append("The model's one channel is read as a heat map of points. A mask needs a softmax over two.")
+    return notes
 
 
 def bytes_per_pixel(network: Network) -> float:

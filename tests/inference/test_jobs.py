@@ -82,7 +82,7 @@ def test_two_classes_are_black_and_white_and_more_are_indices(tmp_path):
         description, channels = Description("segmentation", ("r", "g", "b"), halo=0), 3
 
         def __call__(self, images):
-            return images / 255
+            return images / images.sum(axis=-1, keepdims=True)
 
     image = blobs(30, 40)
     kc.predict(segmenter(radius=0), image, "two")
