@@ -161,7 +161,10 @@ def _mask_samples(picture: Image.Image) -> tuple[Array, Array | None]:
     """A drawing program may store a layer as one colour all over, with the drawing in its transparency."""
     samples, colours = _picture_samples(picture)
     if picture.mode in ("LA", "RGBA") and (samples == samples[0, 0]).all():
-        samples = samples * (np.array(picture.getchannel("A"))[..., None] > 0)
+        drawn = np.array(picture.getchannel("A"))[..., None] > 0
+        if not samples.any() and drawn.any() and not drawn.all():
+            raise InputError("It is black on transparency, which could be a drawing or an empty mask. Draw in white.")
+        samples = samples * drawn
     return samples, colours
 
 

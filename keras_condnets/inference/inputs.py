@@ -24,6 +24,8 @@ Inputs: TypeAlias = PathLike | Array | Image.Image | Iterable[PathLike | Array |
 
 SLIDE_SUFFIXES = frozenset({".svs", ".ndpi", ".scn", ".bif"})
 SUFFIXES = IMAGE_SUFFIXES | SLIDE_SUFFIXES
+UNREADABLE = frozenset({".dcm", ".dicom", ".nii", ".jp2", ".heic", ".avif", ".czi", ".nd2", ".mrxs"})
+"""Images that cannot be read here. In a folder they fail like any bad file, so that none is skipped unnoticed."""
 TABLE = "predictions"
 EXTRAS = ("overlay", "probabilities")
 """Results named `<name>.<extra>.<suffix>`, which another image's name must not lead to."""
@@ -98,7 +100,7 @@ def _files(given: PathLike, is_result: Callable[[Path], bool]) -> list[Item]:
         for match in map(Path, sorted(glob.glob(str(path), recursive=True))):  # noqa: PTH207  It may be absolute.
             if match.is_dir():
                 items += _folder(match, root)
-            elif match.suffix.lower() in SUFFIXES:
+            elif match.suffix.lower() in SUFFIXES | UNREADABLE:
                 items.append(Item(match.stem, match))
     if not (items := [item for item in items if item.path and not is_result(item.path)]):
         raise InputError(f"No images in {given}. Expected files that end in {', '.join(sorted(SUFFIXES))}.")
@@ -106,7 +108,7 @@ def _files(given: PathLike, is_result: Callable[[Path], bool]) -> list[Item]:
 
 
 def _folder(folder: Path, root: Path) -> list[Item]:
-    files = find_files(folder, SUFFIXES)
+    files = find_files(folder, SUFFIXES | UNREADABLE)
     return [Item(_inside(file.relative_to(root).with_name(file.stem).parts), file) for file in files]
 
 

@@ -62,5 +62,7 @@ def _from_shapes(model: keras.Model) -> Description:
             f"{[x.shape for x in inputs]} and outputs {[y.shape for y in outputs]}."
         )
     *axes, classes = outputs[0].shape
+    if classes is None:
+        raise InputError(f"{model.name} does not say how many classes it has: its output is {outputs[0].shape}.")
     task: TaskName = "classification" if len(axes) == 1 else "segmentation" if classes > 1 else "detection"
     return Description(task, numbered(classes), input_size=inputs[0].shape[1])

@@ -25,6 +25,8 @@ def card(name: PathLike) -> Card:
 def locate(name: PathLike) -> Path:
     """The folder of a zoo entry or run, or a `.keras` file. An entry at a URL is fetched into the cache."""
     if isinstance(name, str) and "://" in name:
+        if name.lower().startswith("grpc") or "/v1/models/" in name:
+            raise InputError(f"{name} is a server, which only predicts: `kc.predict(kc.serving.connect(url), ...)`.")
         from keras_condnets.zoo.remote import fetch  # It imports an HTTP library, which few runs need.
 
         return fetch(name)

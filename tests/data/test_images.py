@@ -110,6 +110,8 @@ def test_a_mask_drawn_in_the_transparency_of_one_colour_is_not_all_foreground(sa
     drawn = (noise((12, 16)) > 128) * np.uint8(255)
     samples, _ = data.images.read_samples(save("a.png", np.dstack([np.full((12, 16, 3), 255, "u1"), drawn])))
     assert_array_equal(samples[..., 0], drawn)
+    with pytest.raises(InputError, match="black on transparency"):
+        data.images.read_samples(save("b.png", np.dstack([np.zeros((12, 16, 3), "u1"), drawn])))
 
 
 def test_16_bit_colour_ppm_keeps_its_low_bits(tmp_path):

@@ -33,3 +33,11 @@ def test_a_url_is_a_served_model(tmp_path, monkeypatch):
     assert run(url, save(tmp_path / "a.png", blobs(9, 9)), "--out", tmp_path / "out", "--timeout", 5).exit_code == 0
     assert calls == [((url,), {"timeout": 5})]
     assert visible(tmp_path / "out") == ["predictions.csv"]
+
+
+def test_a_format_that_cannot_be_read_is_reported_and_not_skipped(tmp_path):
+    (tmp_path / "scans").mkdir()
+    (tmp_path / "scans/chest.DCM").write_bytes(bytes(128) + b"DICM")
+    result = run("digits_nsl", tmp_path / "scans", "--out", tmp_path / "out")
+    assert result.exit_code == 1
+    assert "chest.DCM" in result.output
