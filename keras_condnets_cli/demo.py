@@ -16,15 +16,16 @@ def demo(
     out: Annotated[Path | None, typer.Option("--out", metavar="DIR", help="[default: demo, demo-2, ...]")] = None,
     overwrite: options.Overwrite = False,
 ) -> None:
-    """Compare two models as appearance changes, fine-tune one and export it. Needs no download."""
+    """Compare two models as appearance changes, fine-tune one, export it, and segment a retina. Needs no download."""
     with library():
         import keras_condnets as kc
         from keras_condnets.files import refuse_to_overwrite
-        from keras_condnets_cli import demo_digits
+        from keras_condnets_cli import demo_digits, demo_vessels
 
         out = out or _unused_folder()
         picture, tuned, samples = out / "appearance.png", out / "fine_tuned.keras", out / "samples"
-        refuse_to_overwrite(picture, tuned, samples, overwrite=overwrite)
+        vessels = out / "vessels.jpg"
+        refuse_to_overwrite(picture, vessels, tuned, samples, overwrite=overwrite)
         out.mkdir(parents=True, exist_ok=True)
 
         say("1. Two networks of the same size, trained on MNIST alone. One has a neighborhood similarity layer.")
@@ -49,6 +50,9 @@ def demo(
         print_table(["appearance", "before", "after"], rows)
 
         say(f"3. Exported for TF Serving to {kc.serving.export(model, out / 'serving' / 'digits')}\n")
+
+        say("4. vessels_nsl, trained on DRIVE alone, on a fundus photograph from another camera:")
+        say(f"   Vessels cover {demo_vessels.segment(vessels):.1%} of it. Picture: {vessels}\n")
     tuned_text, samples_text, results = (shlex.quote(str(path)) for path in (tuned, samples, out / "results"))
     say("Next:")
     say(f"  keras-condnets predict {tuned_text} {samples_text} --out {results}")

@@ -1,4 +1,5 @@
 import csv
+import re
 import subprocess
 import sys
 
@@ -37,6 +38,7 @@ def test_the_demo_runs_and_so_does_the_command_it_suggests(tmp_path):
     plain, nsl = map(float, next(line for line in printed.splitlines() if "black on white" in line).split()[-2:])
     assert nsl > plain + 20
     assert (tmp_path / "serving/digits/1/saved_model.pb").exists()
+    assert 3 < float(re.search(r"Vessels cover ([\d.]+)%", printed)[1]) < 15
     suggested = next(line for line in printed.splitlines() if "keras-condnets predict" in line).split()[1:]
     assert run(*suggested).exit_code == 0
     with (tmp_path / "results/predictions.csv").open(encoding="utf-8-sig") as file:
