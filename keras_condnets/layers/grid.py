@@ -10,7 +10,10 @@ from keras_condnets.ops.types import Shape, Tensor
 
 @keras.saving.register_keras_serializable(package="keras_condnets")
 class PadToGrid(keras.layers.Layer):
-    """Repeats the last row and column until both sides are multiples of `grid`."""
+    """Mirrors the last rows and columns until both sides are multiples of `grid`.
+
+    Repeating the very last one instead would draw its noise out into lines, which a model takes for thin structures.
+    """
 
     def __init__(self, grid: int, **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -20,8 +23,8 @@ class PadToGrid(keras.layers.Layer):
         for axis in (1, 2):
             side = ops.shape(images)[axis]
             if not isinstance(side, int) or side % self.grid:
-                padded = (side + self.grid - 1) // self.grid * self.grid
-                images = ops.take(images, ops.minimum(ops.arange(padded, dtype="int32"), side - 1), axis=axis)
+                index = ops.arange((side + self.grid - 1) // self.grid * self.grid, dtype="int32")
+                images = ops.take(images, ops.maximum(ops.minimum(index, 2 * side - 1 - index), 0), axis=axis)
         return images
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:

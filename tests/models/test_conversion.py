@@ -41,14 +41,14 @@ def application(name):
     return lambda: getattr(keras.applications, name)(weights=None, input_shape=(32, 32, 3), classes=2)
 
 
-def as_if_trained(model):
+def as_if_trained(model, momentum=0.1):
     """Statistics that fit the images, and scales and shifts off their initial values: each one then matters."""
     for weight in model.weights:
         if weight.name in ("gamma", "beta", "mean"):
             weight.assign_add(keras.random.uniform(weight.shape, -0.2, 0.2))
     for layer in all_layers(model):
         if isinstance(layer, layers.BatchNormalization):
-            layer.momentum = 0.001
+            layer.momentum = momentum
         if isinstance(layer, layers.Normalization):
             layer.finalize_state()
     model(IMAGES, training=True)
@@ -68,7 +68,8 @@ MODELS = {
 @pytest.mark.parametrize("name", MODELS)
 def test_a_converted_model_starts_as_its_original_and_then_learns(name):
     make, after = MODELS[name]
-    original = as_if_trained(make())
+    # MobileNet's activations are so faint at first that a tenth of the initial variance would drown them.
+    original = as_if_trained(make(), momentum=0.001 if name == "MobileNetV2" else 0.1)
     expected, weights = np.asarray(original(IMAGES)), original.get_weights()
     assert np.ptp(expected[:, 0]) > 1e-4
 
