@@ -56,9 +56,7 @@ def overview(cards: list[Any]) -> str:
 
 def section(card: Any) -> str:
     name, about, run = card["name"], card["about"], card["run"]
-    columns = {
-        card["metric"].replace("_", " ").capitalize(): {domain: score(card, domain) for domain in card["scores"]}
-    }
+    columns = {f"{name} ({card['metric']})": {domain: score(card, domain) for domain in card["scores"]}}
     if (folder := TWINS.get(name, ROOT / "tuning/twins" / name)).exists():
         columns["Twin"] = {domain: score(read(folder), domain) for domain in card["scores"]}
     source, figures = PUBLISHED.get(name, ("", {}))
