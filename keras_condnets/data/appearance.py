@@ -10,8 +10,8 @@ from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, ValidationInf
 
 from keras_condnets.data.digits import Seed, mnist_m, mnist_p, mnist_s, mnist_v
 from keras_condnets.data.images import find_images, read_image
-from keras_condnets.data.pixels import Array
 from keras_condnets.errors import InputError
+from keras_condnets.tasks.task import Array
 
 # Enough for all of BSDS500, MNIST-m's own source, at nearly its full height. They take 150 MB.
 _MOST_PHOTOGRAPHS, _PHOTOGRAPH_SIDE = 500, 320

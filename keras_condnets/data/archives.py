@@ -14,9 +14,10 @@ from keras_condnets.data.columns import SPLITS, assign_roles, column_key
 from keras_condnets.data.images import naming
 from keras_condnets.data.listing import Listing
 from keras_condnets.data.options import DataOptions
-from keras_condnets.data.pixels import Array, band_indices, check_channels, rescale
+from keras_condnets.data.pixels import band_indices, check_channels, rescale
 from keras_condnets.data.problems import Problems
 from keras_condnets.errors import InputError
+from keras_condnets.tasks.task import Array
 
 MAX_ARCHIVE_BYTES = 32 * 2**30
 _SPLIT_WORD = "|".join(filter(None, SPLITS))

@@ -15,10 +15,10 @@ from keras_condnets.data.columns import SPLITS, column_key
 from keras_condnets.data.images import decode_image, naming
 from keras_condnets.data.listing import Listing, OnDemand, with_roles
 from keras_condnets.data.options import DataOptions
-from keras_condnets.data.pixels import Array
 from keras_condnets.data.problems import Problems
 from keras_condnets.data.published import LAYOUTS
 from keras_condnets.errors import InputError, import_extra
+from keras_condnets.tasks.task import Array
 
 _NAME = re.compile(r"[a-z][a-z0-9_]*(/[\w-]+)?(:[\d*]+\.[\d*]+\.[\d*]+)?")
 _MOST_BYTES_IN_MEMORY = 2 * 2**30

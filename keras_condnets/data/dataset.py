@@ -12,12 +12,10 @@ from numpy.typing import ArrayLike
 
 from keras_condnets.data.columns import as_domains, as_metadata, find_column
 from keras_condnets.data.geography import Georeference
-from keras_condnets.data.options import DataOptions, TaskName
-from keras_condnets.data.pixels import Array
+from keras_condnets.data.options import DataOptions
 from keras_condnets.errors import InputError
-
-IGNORE = 255
-"""In a mask, a pixel that is neither trained on nor scored."""
+from keras_condnets.layers.described import TaskName
+from keras_condnets.tasks.task import Array
 
 
 def digest(*arrays: Array) -> int:

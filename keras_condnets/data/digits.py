@@ -13,8 +13,9 @@ from typing import TypeAlias
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from keras_condnets.data.pixels import Array, adapt_channels
+from keras_condnets.data.pixels import adapt_channels
 from keras_condnets.errors import InputError
+from keras_condnets.tasks.task import Array
 
 Seed: TypeAlias = int | Sequence[int]
 

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from keras_condnets.data.pixels import Array
 from keras_condnets.data.rasters import Raster, gdal_errors
 from keras_condnets.errors import InputError
+from keras_condnets.tasks.task import Array
 
 WGS84 = "EPSG:4326"
 _OUTSIDE = "Its coordinates lie outside the area of its CRS"

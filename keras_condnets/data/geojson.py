@@ -10,9 +10,9 @@ import numpy as np
 
 from keras_condnets.data.geography import WGS84, Georeference
 from keras_condnets.data.images import naming
-from keras_condnets.data.pixels import Array
 from keras_condnets.data.rasters import gdal_errors
 from keras_condnets.errors import InputError
+from keras_condnets.tasks.task import Array
 
 GEOJSON_SUFFIXES = (".geojson", ".json")
 _CLASS_PROPERTIES = ("class", "label", "classification")

@@ -15,10 +15,11 @@ import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from keras_condnets.data.geography import Georeference
-from keras_condnets.data.pixels import Array, ValueRange, as_pixels, band_indices
+from keras_condnets.data.pixels import ValueRange, as_pixels, band_indices
 from keras_condnets.data.rasters import Raster, RasterPixels, count_pages, open_raster, palette, raster_driver
 from keras_condnets.errors import InputError
 from keras_condnets.files import PathLike
+from keras_condnets.tasks.task import Array
 
 MAX_PIXELS = 175_000_000  # For an image read whole. Pillow's own refusal starts just above.
 IMAGE_SUFFIXES = frozenset(

@@ -11,9 +11,10 @@ import pandas as pd
 from keras_condnets.data.columns import TARGET_ROLES
 from keras_condnets.data.images import IMAGE_SUFFIXES, find_files, is_litter, naming, relative_names
 from keras_condnets.data.listing import Listing, with_roles
-from keras_condnets.data.options import DataOptions, TaskName
+from keras_condnets.data.options import DataOptions
 from keras_condnets.data.problems import Problems
 from keras_condnets.errors import InputError
+from keras_condnets.layers.described import TaskName
 
 
 @dataclass(frozen=True)

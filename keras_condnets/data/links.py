@@ -7,8 +7,8 @@ import numpy as np
 import pandas as pd
 
 from keras_condnets.data.geography import earth_centred, east_and_north
-from keras_condnets.data.pixels import Array
 from keras_condnets.data.problems import Problems
+from keras_condnets.tasks.task import Array
 
 GROUP_ROLES = ("group", "source_image")
 _SLACK = 1.05  # Coordinates and pixel sizes come rounded.

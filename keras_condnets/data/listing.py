@@ -29,9 +29,9 @@ from keras_condnets.data.columns import (
 )
 from keras_condnets.data.options import DataOptions
 from keras_condnets.data.pixel_size import parse_pixel_size
-from keras_condnets.data.pixels import Array
 from keras_condnets.data.problems import Problems
 from keras_condnets.errors import InputError, unknown
+from keras_condnets.tasks.task import Array
 
 T = TypeVar("T")
 _BATCH = 16

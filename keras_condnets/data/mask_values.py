@@ -5,10 +5,10 @@ from collections.abc import Collection, Container, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
-from keras_condnets.data.dataset import IGNORE
 from keras_condnets.data.labels import class_indices, in_class_order
 from keras_condnets.data.options import DataOptions
 from keras_condnets.errors import InputError
+from keras_condnets.tasks.task import IGNORE
 
 Value: TypeAlias = int | str  # A number, a "#rrggbb" colour that is not grey, or the class name of a polygon.
 

@@ -7,14 +7,14 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from keras_condnets.data.dataset import IGNORE, Pictures, Targets, digest
+from keras_condnets.data.dataset import Pictures, Targets, digest
 from keras_condnets.data.geojson import GEOJSON_SUFFIXES, draw_shapes, read_shapes
 from keras_condnets.data.images import read_samples
 from keras_condnets.data.listing import Listing
 from keras_condnets.data.mask_values import Census, Encoding, Mark, colour_value, settle_encoding
 from keras_condnets.data.options import DataOptions
-from keras_condnets.data.pixels import Array
 from keras_condnets.errors import InputError
+from keras_condnets.tasks.task import IGNORE, Array
 
 _LOSSY_SUFFIXES = (".jpg", ".jpeg", ".jfif")
 _MOST_MARKS = 2**16

@@ -1,7 +1,7 @@
 """What a user can say about a dataset, beyond where it is."""
 
 import re
-from typing import Annotated, Any, Literal, TypeAlias
+from typing import Annotated, Any, TypeAlias
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt, field_validator
 
@@ -9,8 +9,7 @@ from keras_condnets.data.appearance import Appearance
 from keras_condnets.data.columns import ROLES, column_key
 from keras_condnets.data.pixel_size import parse_pixel_size
 from keras_condnets.errors import unknown
-
-TaskName: TypeAlias = Literal["classification", "segmentation", "detection"]
+from keras_condnets.layers.described import TaskName
 
 
 def _listed(value: Any) -> Any:

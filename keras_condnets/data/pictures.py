@@ -12,8 +12,9 @@ from keras_condnets.data.geography import Footprint, Georeference
 from keras_condnets.data.images import naming, read_located
 from keras_condnets.data.listing import Listing
 from keras_condnets.data.options import DataOptions
-from keras_condnets.data.pixels import Array, adapt_channels, check_channels
+from keras_condnets.data.pixels import adapt_channels, check_channels
 from keras_condnets.errors import InputError
+from keras_condnets.tasks.task import Array
 
 
 class _Facts(NamedTuple):

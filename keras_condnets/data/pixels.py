@@ -3,11 +3,11 @@
 from typing import Any, TypeAlias
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
 from keras_condnets.errors import InputError
+from keras_condnets.tasks.task import Array
 
-Array: TypeAlias = NDArray[Any]
 ValueRange: TypeAlias = tuple[float, float]
 
 MAX_CHANNELS = 16

@@ -15,10 +15,10 @@ from keras_condnets.data.listing import Listing
 from keras_condnets.data.manifests import MANIFEST_SUFFIXES
 from keras_condnets.data.masks import Mask, MaskFiles
 from keras_condnets.data.options import DataOptions
-from keras_condnets.data.pixels import Array
 from keras_condnets.data.problems import Problems
 from keras_condnets.data.spreadsheets import read_table
 from keras_condnets.errors import InputError
+from keras_condnets.tasks.task import Array
 
 _AXES = (("x", "y"), ("col", "row"), ("column", "row"), ("centroid_x", "centroid_y"), ("axis_1", "axis_0"))
 

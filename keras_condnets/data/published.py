@@ -14,7 +14,7 @@ from keras_condnets.data.layouts import Layout, pair_files
 from keras_condnets.data.listing import Listing, OnDemand
 from keras_condnets.data.manifests import list_manifest
 from keras_condnets.data.options import DataOptions
-from keras_condnets.data.pixels import Array
+from keras_condnets.tasks.task import Array
 
 _TIL_TABLE = "images-tcga-tils-metadata.csv"
 

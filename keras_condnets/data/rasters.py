@@ -9,7 +9,6 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from keras_condnets.data.pixels import (
-    Array,
     ValueRange,
     adapt_channels,
     band_indices,
@@ -20,6 +19,7 @@ from keras_condnets.data.pixels import (
 )
 from keras_condnets.errors import InputError
 from keras_condnets.files import PathLike
+from keras_condnets.tasks.task import Array
 
 Raster: TypeAlias = Any  # An open rasterio dataset.
 Window: TypeAlias = tuple[tuple[int, int], tuple[int, int]]  # (top, bottom), (left, right)

@@ -19,13 +19,14 @@ from keras_condnets.data.links import report_divided_groups
 from keras_condnets.data.listing import Listing, tidy
 from keras_condnets.data.manifests import MANIFEST_SUFFIXES, is_manifest, list_manifest
 from keras_condnets.data.masks import read_masks
-from keras_condnets.data.options import DataOptions, TaskName
+from keras_condnets.data.options import DataOptions
 from keras_condnets.data.pictures import survey_pictures, with_picture_columns
 from keras_condnets.data.points import read_points
 from keras_condnets.data.problems import Problems
 from keras_condnets.data.published import list_published
 from keras_condnets.errors import InputError
 from keras_condnets.files import PathLike
+from keras_condnets.layers.described import TaskName
 
 _TargetReader = Callable[[Listing, Pictures, DataOptions, Sequence[str] | None], Targets]
 _TARGET_READERS: dict[TaskName, _TargetReader] = {

@@ -9,10 +9,10 @@ import pandas as pd
 from keras_condnets.data.columns import text_key
 from keras_condnets.data.dataset import Dataset
 from keras_condnets.data.links import Tiles, connect, group_codes, outranked, report_divided_groups, same_code
-from keras_condnets.data.pixels import Array
 from keras_condnets.data.problems import Problems
 from keras_condnets.data.stratified import draw_units
 from keras_condnets.errors import InputError, unknown
+from keras_condnets.tasks.task import Array
 
 _TRAIN, _VALIDATION, _TEST = range(3)
 _KEPT_WHOLE = {"group": "groups", "source_image": "crops of one image"}

@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 
-from keras_condnets.data.pixels import Array
+from keras_condnets.tasks.task import Array
 
 
 def draw_units(units: Array, labels: Array | None, domains: Array, share: float, random: np.random.Generator) -> Array:

@@ -3,8 +3,9 @@
 Training imports this package for its tallies alone, so the rest, with its plotting libraries, loads on first use.
 """
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+import lazy_loader
 
 if TYPE_CHECKING:
     from keras_condnets.evaluation.analysis import activation_heatmap, feature_variability, resemblance, tsne
@@ -25,20 +26,13 @@ __all__ = [
     "tsne",
 ]
 
-_HOMES = {
-    **dict.fromkeys(("activation_heatmap", "feature_variability", "resemblance", "tsne"), "analysis"),
-    **dict.fromkeys(("Activations", "activations"), "features"),
-    "Report": "report",
-    "evaluate": "job",
-    "similarity_maps": "similarity",
-}
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
-
-
-def __dir__() -> list[str]:
-    return __all__
+__getattr__, __dir__, _ = lazy_loader.attach(
+    __name__,
+    submod_attrs={
+        "analysis": ["activation_heatmap", "feature_variability", "resemblance", "tsne"],
+        "features": ["Activations", "activations"],
+        "job": ["evaluate"],
+        "report": ["Report"],
+        "similarity": ["similarity_maps"],
+    },
+)

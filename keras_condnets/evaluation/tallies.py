@@ -14,10 +14,16 @@ from keras_condnets.tasks.task import Array, Tally, Task, rows_of, stack
 from keras_condnets.zoo.cards import Scores
 
 
-def tally_dataset(predictor: Predictor, dataset: Dataset, progress: bool = False) -> Tally:
-    """One tally for each example, stacked in the dataset's order."""
+def tally_dataset(
+    predictor: Predictor,
+    dataset: Dataset,
+    progress: bool = False,
+    images: Iterable[tuple[Array, float | None]] | None = None,
+) -> Tally:
+    """One tally for each example, stacked in the dataset's order. `images`, with pixel sizes, stand in for its own."""
     table = dataset.table
-    images = ((dataset.image(i), pixel_size) for i, pixel_size in enumerate(table["pixel_size"]))
+    if images is None:
+        images = ((dataset.image(i), pixel_size) for i, pixel_size in enumerate(table["pixel_size"]))
     outputs: Iterable[tuple[Array, Size]] = zip(
         predictor.probabilities(images), zip(table["height"], table["width"], strict=True), strict=True
     )

@@ -70,7 +70,7 @@ class ClassificationView(View):
         truth, probabilities = tallies["truth"], tallies["probabilities"]
         correct = self.task.decide(probabilities) == truth
         confidence, likeliest = probabilities.max(axis=-1), probabilities.argmax(axis=-1) == truth
-        bins = np.minimum(confidence * metrics.CALIBRATION_BINS, metrics.CALIBRATION_BINS - 1).astype(np.intp)
+        bins = metrics.confidence_bins(confidence)
         ranked = range(self.task.classes == 2, self.task.classes * (self.task.classes <= MOST_CLASSES_FOR_AUC_INTERVAL))
         places = [_places(probabilities[:, k], truth == k) for k in ranked]
 

@@ -22,10 +22,14 @@ def auc(negatives: Array, positives: Array) -> float | None:
     return ratio(below @ positives, float(negatives.sum()) * float(positives.sum()))
 
 
+def confidence_bins(confidence: Array) -> Array:
+    return np.asarray(np.minimum(confidence * CALIBRATION_BINS, CALIBRATION_BINS - 1), np.intp)
+
+
 def reliability(probabilities: Array, truth: Array) -> Array:
     """For `(n, classes)` probabilities, `(3, bins)`: count, summed confidence and correct answers, by confidence."""
     confidence = probabilities.max(axis=-1)
-    bins = np.minimum(confidence * CALIBRATION_BINS, CALIBRATION_BINS - 1).astype(np.intp)
+    bins = confidence_bins(confidence)
     weights = (None, confidence, probabilities.argmax(axis=-1) == truth)
     return np.stack([np.bincount(bins, weight, CALIBRATION_BINS) for weight in weights])
 

@@ -17,7 +17,7 @@ from keras_condnets.models import ARCHITECTURES, describe
 from keras_condnets.tasks import TASKS, Task
 from keras_condnets.training.exposure import without_leaks
 from keras_condnets.training.recipe import Augment, Recipe, Source, TestData, expand
-from keras_condnets.training.sampler import crops_per_example
+from keras_condnets.training.sampler import crops_per_example, working_sizes
 
 FEWEST_EPOCHS, MOST_EPOCHS, ENOUGH_STEPS = 10, 200, 1500
 T = TypeVar("T")
@@ -176,7 +176,7 @@ def _settle_training(recipe: Recipe, task: Task, train: Dataset) -> Recipe:
     if wanted.metric not in (None, *task.rankings):
         raise unknown(f"{task.name} metric", wanted.metric, task.rankings)
     batch_size = wanted.batch_size or (8 if task.dense else 32)
-    steps = wanted.steps_per_epoch or math.ceil(crops_per_example(train, task).sum() / batch_size)
+    steps = wanted.steps_per_epoch or math.ceil(crops_per_example(working_sizes(train, task), task).sum() / batch_size)
     # timm's ImageNet weights are large, and hardly move at the lower rate that suits other trained models.
     fine_tuning = start not in ARCHITECTURES and not recipe.model.freeze
     defaults = {

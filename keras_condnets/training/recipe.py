@@ -1,14 +1,16 @@
 """The recipe: everything that decides a run. docs/recipes.md describes each key."""
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeAlias
+from typing import Annotated, Any, Literal, Self, TypeAlias
 
 import pydantic
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from keras_condnets.data import DataOptions
 from keras_condnets.errors import InputError
+from keras_condnets.files import PathLike
 from keras_condnets.models import ARCHITECTURES
 from keras_condnets.training.settings import Settings
 from keras_condnets.zoo import list_models
@@ -126,3 +128,21 @@ class Recipe(Settings):
     training: Training = Field(default_factory=lambda: Training.parse({}))
     augment: Augment | None = None
     test: tuple[TestData, ...] = ()
+
+    @classmethod
+    def of(cls, source: "RecipeLike", changes: Mapping[str, Any] | None = None) -> Self:
+        """From a TOML file, a dict or a `Recipe`, or from data alone, with `changes` by dotted key."""
+        if isinstance(source, cls):
+            found = source
+        elif isinstance(source, Recipe):
+            found = cls.parse(source.model_dump(by_alias=True, exclude_none=True))
+        elif isinstance(source, Mapping):
+            found = cls.parse(source)
+        elif Path(source).suffix.lower() == ".toml":
+            found = cls.read(source)
+        else:
+            found = cls.parse({"data": {"source": source}})
+        return found.updated(changes or {})
+
+
+RecipeLike: TypeAlias = Recipe | PathLike | Mapping[str, Any]

@@ -20,7 +20,7 @@ from keras_condnets.training.fitting import fit
 from keras_condnets.training.folder import CHECKPOINT, holds, identity_of, put_in_place, refuse_if_not_a_run, unfinished
 from keras_condnets.training.monitor import Monitor, draw_curves
 from keras_condnets.training.plan import Plan, make_plan
-from keras_condnets.training.recipe import Recipe
+from keras_condnets.training.recipe import Recipe, RecipeLike
 from keras_condnets.training.record import write_record
 from keras_condnets.zoo.cards import CARD, Card
 
@@ -41,7 +41,7 @@ class Run:
 
 
 def train(
-    recipe: Recipe | PathLike | Mapping[str, Any],
+    recipe: RecipeLike,
     out: PathLike,
     *,
     changes: Mapping[str, Any] | None = None,
@@ -67,7 +67,7 @@ def train(
         dataset: What `read_data` gave for this recipe, to save checking the files again.
     """
     cluster, out = join_cluster(mirrored), Path(out).expanduser().absolute()
-    plan = make_plan(as_recipe(recipe).updated(changes or {}), dataset)
+    plan = make_plan(Recipe.of(recipe, changes), dataset)
     model, partial = build_model(plan), out.with_name(f"{out.name}.partial")
     identity = identity_of(plan, model)
     if holds(out, identity) and not overwrite:
@@ -94,15 +94,6 @@ def train(
             put_in_place(folder, out)
     cluster.agree(0)
     return Run(out, card)
-
-
-def as_recipe(recipe: Recipe | PathLike | Mapping[str, Any]) -> Recipe:
-    if isinstance(recipe, Recipe):
-        return recipe
-    if isinstance(recipe, Mapping):
-        return Recipe.parse(recipe)
-    is_file = Path(recipe).suffix.lower() == ".toml"
-    return Recipe.read(recipe) if is_file else Recipe.parse({"data": {"source": recipe}})
 
 
 def _announce(plan: Plan, model: keras.Model) -> str:

@@ -19,9 +19,9 @@ def working_sizes(dataset: Dataset, task: Task) -> list[Size]:
     return [task.working_size((height, width), pixel_size) for height, width, pixel_size in rows]
 
 
-def crops_per_example(dataset: Dataset, task: Task) -> Array:
-    """How many crops cover each example once. For a classifier that is one."""
-    areas: Array = np.prod(working_sizes(dataset, task), axis=1)
+def crops_per_example(sizes: list[Size], task: Task) -> Array:
+    """How many crops cover each example once, given their working sizes. For a classifier that is one."""
+    areas: Array = np.prod(sizes, axis=1)
     return np.clip(areas / (task.description.input_size or 1) ** 2, 1, None)
 
 
@@ -49,7 +49,7 @@ class Sampler:
         self.batch_size, self.steps_per_epoch, self.seed = batch_size, steps_per_epoch, seed
         self._sizes = working_sizes(dataset, task)
         self._pool_shares = np.prod(self._sizes, axis=1) * (4 * (dataset.channels + 1) / memory)
-        crops = crops_per_example(dataset, task)
+        crops = crops_per_example(self._sizes, task)
         _, domains = np.unique(dataset.table["domain"].to_numpy(str), return_inverse=True)
         self._weights = crops / np.bincount(domains, crops)[domains] ** balance_domains
         fitting = int(np.searchsorted(np.cumsum(self._pool_shares), 1, side="right"))

@@ -8,7 +8,8 @@ from keras_condnets.files import PathLike, write_json, write_text
 from keras_condnets.training import train
 from keras_condnets.training.fitting import Diverged
 from keras_condnets.training.monitor import Monitor
-from keras_condnets.tuning.experiment import Folder, RecipeLike, identity_of, is_watched
+from keras_condnets.training.recipe import RecipeLike
+from keras_condnets.tuning.experiment import Folder, identity_of, is_watched
 from keras_condnets.tuning.graphs import disposable_graphs
 from keras_condnets.tuning.results import Comparison, Result
 from keras_condnets.tuning.study import Design, Study

@@ -6,7 +6,7 @@ import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Self, TypeAlias
+from typing import Any
 
 import filelock
 import pandas as pd
@@ -20,26 +20,13 @@ from keras_condnets.models import ARCHITECTURES
 from keras_condnets.training import Recipe
 from keras_condnets.training.plan import Plan
 from keras_condnets.training.recipe import expand
-from keras_condnets.training.run import as_recipe
 from keras_condnets.zoo.cards import MODEL
 
 FORMAT, IDENTITY, LOCK = 1, "identity.json", ".lock"
-RecipeLike: TypeAlias = Recipe | PathLike | Mapping[str, Any]
 
 
 class Experiment(Recipe):
     """A recipe with one more table."""
-
-    @classmethod
-    def of(cls, source: RecipeLike, changes: Mapping[str, Any] | None = None) -> Self:
-        """From a TOML file or a dict, with or without that table; from a `Recipe`; or from data alone."""
-        if isinstance(source, Mapping):
-            found = cls.parse(source)
-        elif not isinstance(source, Recipe) and Path(source).suffix.lower() == ".toml":
-            found = cls.read(source)
-        else:
-            found = cls.parse(as_recipe(source).model_dump(by_alias=True, exclude_none=True))
-        return found.updated(changes or {})
 
     @property
     def recipe(self) -> Recipe:

@@ -16,7 +16,7 @@ from keras_condnets.training.cluster import Cluster
 from keras_condnets.training.fitting import fit
 from keras_condnets.training.monitor import Monitor
 from keras_condnets.training.plan import Plan
-from keras_condnets.tuning.experiment import RecipeLike
+from keras_condnets.training.recipe import RecipeLike
 from keras_condnets.tuning.graphs import disposable_graphs
 from keras_condnets.tuning.methods import PLAIN, Obstacles
 from keras_condnets.tuning.selection import Selection

@@ -18,8 +18,9 @@ import keras_condnets
 from keras_condnets.errors import InputError
 from keras_condnets.files import PathLike
 from keras_condnets.training.monitor import Monitor
+from keras_condnets.training.recipe import RecipeLike
 from keras_condnets.training.record import hardware
-from keras_condnets.tuning.experiment import Folder, RecipeLike, dotted, identity_of, is_watched
+from keras_condnets.tuning.experiment import Folder, dotted, identity_of, is_watched
 from keras_condnets.tuning.hypermodel import HyperModel
 from keras_condnets.tuning.leaderboard import PRODUCTS, TRIALS, Leaderboard
 from keras_condnets.tuning.oracles import as_trial, make_oracle

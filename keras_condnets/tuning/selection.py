@@ -16,7 +16,7 @@ from keras_condnets.evaluation.tallies import scores_by_domain, tally_dataset
 from keras_condnets.evaluation.wording import words
 from keras_condnets.inference import Predictor
 from keras_condnets.tasks.scale import resample
-from keras_condnets.tasks.task import Array, Task, stack
+from keras_condnets.tasks.task import Array, Task
 from keras_condnets.training.appearance import restyle
 from keras_condnets.training.draws import Draws
 from keras_condnets.training.plan import Plan, make_plan, read_data
@@ -107,11 +107,8 @@ class Selection:
 
 
 def _restyled_scores(predictor: Predictor, dataset: Dataset, style: Augment) -> dict[str, float | None]:
-    task, sizes = predictor.task, dataset.table[["height", "width"]].itertuples(index=False, name=None)
-    outputs = zip(
-        predictor.probabilities((image, None) for image in restyled(dataset, task, style)), sizes, strict=True
-    )
-    return task.scores(stack([task.tally(output, dataset.target(i), size) for i, (output, size) in enumerate(outputs)]))
+    images = ((image, None) for image in restyled(dataset, predictor.task, style))
+    return predictor.task.scores(tally_dataset(predictor, dataset, images=images))
 
 
 def restyled(dataset: Dataset, task: Task, style: Augment) -> Iterator[Array]:
