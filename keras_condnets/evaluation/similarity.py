@@ -15,7 +15,7 @@ from keras_condnets.evaluation.features import tap
 from keras_condnets.evaluation.figures import saved
 from keras_condnets.files import PathLike
 from keras_condnets.inference.overlays import overlay
-from keras_condnets.layers import NeighborhoodSimilarity
+from keras_condnets.layers import NeighborhoodSimilarity, PadToGrid
 from keras_condnets.models.description import all_layers
 from keras_condnets.tasks import Task, task_of
 from keras_condnets.tasks.detection import move_points
@@ -112,7 +112,8 @@ def _look(reader: keras.Model, layer: NeighborhoodSimilarity, task: Task, image:
     # A dense model pads up to its grid. After that, unpadded convolutions trim both sides alike.
     grid, count = task.description.grid, np.array(features.shape[1::-1])
     padded = np.ceil(np.array(working[::-1]) / grid) * grid
-    stride = 2 ** np.round(np.log2(padded / count))
+    frame = sum(pad.frame for pad in all_layers(reader) if isinstance(pad, PadToGrid))
+    stride = 2 ** np.round(np.log2((padded + 2 * frame) / count))
     origin = (padded - stride * count) / 2 - 0.5
     cells = np.clip((move_points(points, size, working) - origin) // stride, 0, count - 1).astype(int)
     found = similarities[cells[:, 1], cells[:, 0]]

@@ -22,6 +22,8 @@ def cifar_net(
     channels: int = 3,
     input_size: int = 32,
     widths: Sequence[int] = (32, 32, 64),
+    depth: int = 1,
+    kernel_size: int = 5,
     neighborhood: int | None = None,
     parallel: bool | None = None,
     normalization: Normalization | None = None,
@@ -33,12 +35,19 @@ def cifar_net(
     """Three 5x5 convolutions, each with overlapping pooling (Tasdizen et al., 5.2). See `models` for the arguments.
 
     The paper's best has `neighborhood=15`, with the parallel stream.
+
+    Args:
+        widths: The channels of each block.
+        depth: The number of convolutions in each block after the first.
+        kernel_size: Their side, and the first one's.
     """
     normalize = Normalizer(normalization, groups, conditional=metadata is not None)
     image, x = classifier_input(num_classes, channels, input_size)
     x = standardize(x)
     for block, width in enumerate(widths, start=1):
-        x = normalize.convolution(x, width, 5, f"block{block}")
+        x = normalize.convolution(x, width, kernel_size, f"block{block}")
+        for extra in range(2, depth + 1) if block > 1 else ():
+            x = normalize.convolution(x, width, kernel_size, f"block{block}_{extra}")
         x = layers.MaxPooling2D(3, 2, "same", name=f"block{block}_pool")(x)
         if block == 1:
             x = similarity(x, neighborhood, parallel)

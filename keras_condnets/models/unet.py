@@ -63,7 +63,8 @@ def unet(
     normalize = Normalizer(normalization, groups, conditional=metadata is not None, grid=grid if windowed else None)
     task: TaskName = "detection" if num_classes == 1 else "segmentation"
     image, x = image_input(task, num_classes, 3 if weights else channels, input_size)
-    pixels = standardize(PadToGrid(grid, name="pad")(x), imagenet=bool(weights))
+    frame = grid if task == "detection" else 0
+    pixels = standardize(PadToGrid(grid, frame, name="pad")(x), imagenet=bool(weights))
 
     x = normalize.convolution(pixels, widths[0], 3, "encoder0_1")
     x = similarity(x, neighborhood, parallel, centering_window=CENTERING_WINDOW if windowed else None)
@@ -86,7 +87,7 @@ def unet(
     # Points are rare, so a heat map starts cold. Cropping comes before the activation, where losses find the logits.
     activation, bias = ("sigmoid", -3) if task == "detection" else ("softmax", 0)
     x = layers.Conv2D(num_classes, 1, bias_initializer=keras.initializers.Constant(bias), name="head")(x)
-    x = layers.Activation(activation, dtype="float32", name="probabilities")(CropLike(name="crop")([x, image]))
+    x = layers.Activation(activation, dtype="float32", name="probabilities")(CropLike(frame, name="crop")([x, image]))
     model = keras.Model(image, x, name="unet")
     if weights:
         model = imagenet.with_weights(model, weights, ENCODERS[str(encoder)], channels, keep_head=False)

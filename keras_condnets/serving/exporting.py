@@ -12,11 +12,11 @@ import keras
 from keras_condnets import zoo
 from keras_condnets.errors import InputError, unknown
 from keras_condnets.files import PathLike, refuse_to_overwrite, write_json, write_text
+from keras_condnets.models.precision import in_float32
 from keras_condnets.serving import deployment, saved_model
 from keras_condnets.serving.checking import sample_images
 from keras_condnets.serving.converting import LiteRT, Onnx
 from keras_condnets.serving.model_card import README, render_card
-from keras_condnets.serving.precision import in_float32
 from keras_condnets.serving.protocol import Manifest
 from keras_condnets.serving.versions import add_version, versions
 from keras_condnets.tasks import task_of
@@ -70,6 +70,7 @@ def export(
     with tempfile.TemporaryDirectory() as scratch:
         draft = Path(scratch, "version")
         draft.mkdir()
+        # REST has no half precision, and a stock server lacks some of its ops.
         chosen.write(in_float32(network), manifest, draft)
         extras = draft / saved_model.EXTRAS
         write_json(extras / "manifest.json", manifest.to_json())

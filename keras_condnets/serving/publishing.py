@@ -70,7 +70,8 @@ def publish(
 
 def _public_locations(recipe: Recipe) -> dict[str, str]:
     """For each path and URL that a recipe reads, what to show: a variable for its folder, or no credentials."""
-    locations = [recipe.data.source, recipe.data.unlabelled, *(test.source for test in recipe.test), recipe.model.start]
+    tables = filter(None, (recipe.data, recipe.data.unlabelled, *recipe.test))
+    locations = [*(table.source for table in tables), recipe.model.start]
     public, folders = {}, dict[Any, int]()
     for location in filter(None, locations):
         path = PureWindowsPath(location) if PureWindowsPath(location).is_absolute() else PurePosixPath(location)

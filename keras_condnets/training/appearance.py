@@ -7,6 +7,7 @@ from keras_condnets.training.draws import Draws
 from keras_condnets.training.recipe import Augment
 
 DEEPEST_STACK = 4
+FAINTEST = 1 / 20
 
 
 def restyle(images: Tensor, augment: Augment, draw: Draws) -> Tensor:
@@ -18,6 +19,7 @@ def restyle(images: Tensor, augment: Augment, draw: Draws) -> Tensor:
         (_color, augment.color),
         (_blur, augment.blur),
         (_noise, augment.noise),
+        (_fade, augment.fade),
     ):
         if amount:
             x = change(x, amount, draw)
@@ -47,6 +49,13 @@ def _invert(x: Tensor, probability: float, draw: Draws) -> Tensor:
 
 def _noise(x: Tensor, strength: float, draw: Draws) -> Tensor:
     return x + draw.normal(x.shape) * tf.nn.relu(draw.around_zero(strength / 4))
+
+
+def _fade(x: Tensor, probability: float, draw: Draws) -> Tensor:
+    """Lower the contrast, and round as a camera does: a faint image has few levels."""
+    mean = tf.reduce_mean(x, (1, 2), keepdims=True)
+    faded = mean + (x - mean) * FAINTEST ** draw.between(0, 1)
+    return tf.where(draw.chance(probability), tf.round(faded * 255) / 255, x)
 
 
 def _blur(x: Tensor, probability: float, draw: Draws) -> Tensor:

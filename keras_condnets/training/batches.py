@@ -11,7 +11,7 @@ from keras_condnets import models
 from keras_condnets.data import Dataset
 from keras_condnets.layers import AuxiliaryNetwork
 from keras_condnets.ops.types import Tensor
-from keras_condnets.tasks import task_of
+from keras_condnets.tasks import IGNORE, task_of
 from keras_condnets.tasks.task import Array
 from keras_condnets.training import appearance, geometry
 from keras_condnets.training.draws import Draws
@@ -69,6 +69,10 @@ def batches(plan: Plan, model: keras.Model, first_step: int = 0) -> tf.data.Data
             batch["restyled"] = appearance.restyle(images, augment, draw)
         if augment.blank:
             batch = _with_blanks(batch, augment.blank, draw)
+        if task.name == "detection":  # Beyond an image's edge lies black, as in `PadToGrid`'s frame.
+            batch |= {
+                view: tf.where(maps == IGNORE, 0.0, batch[view]) for view in batch.keys() & {"images", "restyled"}
+            }
         if read_unlabelled:
             batch["unlabelled"], _ = geometry.warp(read_unlabelled(step)[0], None, side, augment, draw)
         return batch

@@ -9,7 +9,7 @@ import keras
 import numpy as np
 
 from keras_condnets import data, zoo
-from keras_condnets.data import DataOptions, Dataset, Splits
+from keras_condnets.data import Dataset, Splits
 from keras_condnets.errors import InputError, unknown
 from keras_condnets.evaluation.reading import with_metadata_domains
 from keras_condnets.layers import Description
@@ -104,7 +104,8 @@ def make_plan(recipe: Recipe, dataset: Dataset | None = None) -> Plan:
     recipe = _settle_training(recipe, TASKS[dataset.task](description), splits.train)
     unlabelled = None
     if wanted.unlabelled:
-        unlabelled = data.load_unlabelled(expand(wanted.unlabelled), DataOptions(**alike), channels=dataset.channels)
+        options = Source.parse(alike | wanted.unlabelled.model_dump(exclude_none=True))
+        unlabelled = data.load_unlabelled(expand(options.source), options, channels=dataset.channels)
     return Plan(recipe, description, splits, dataset.fingerprint(), unlabelled, tests)
 
 

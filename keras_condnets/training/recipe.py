@@ -28,6 +28,11 @@ def _as_text(value: object) -> object:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
+def _as_table(value: object) -> object:
+    """A location stands for a table that has it as its source."""
+    return {"source": value} if isinstance(value, str | os.PathLike) else value
+
+
 def _as_names(value: object) -> object:
     """One name stands for a list of one, and a number for its digits."""
     values = value if isinstance(value, list | tuple) else [value]
@@ -56,7 +61,7 @@ class Data(Source):
     validation: float = Field(0.15, gt=0, lt=1)
     split_seed: NonNegativeInt = 0
     metadata: Names = ()
-    unlabelled: Location | None = None
+    unlabelled: Annotated[Source, pydantic.BeforeValidator(_as_table)] | None = None
 
 
 class TestData(Source):
@@ -98,6 +103,7 @@ class Training(Settings):
     average: Share = 0
     metric: str | None = None
     select: Literal["validation", "worst_domain", "last"] = "validation"
+    precision: Literal["float32", "bfloat16"] = "float32"
     xla: bool | None = None
 
 
@@ -114,6 +120,7 @@ class Augment(Settings):
     random_convolution: Share = 0
     blur: Share = 0
     noise: Share = 0
+    fade: Share = 0
     blank: Share = 0
 
 

@@ -84,7 +84,9 @@ class Sampler:
         if not self.task.dense:
             return image, target, (0.5, 0.5)
         # A window may hang over the edge by its margin, or the pixels near an edge would never be in a crop.
-        margin = (self.side - (self.task.description.input_size or self.side)) // 2
+        # A detector has to learn what lies beyond the edge too.
+        crop = self.task.description.input_size or self.side
+        margin = (self.side - (crop // 4 if self.task.name == "detection" else crop)) // 2
         window, padding, centre = [], [], []
         for length, fraction in zip(image.shape[:2], place, strict=True):
             start = math.floor(fraction * (length + 2 * margin - self.side + 1)) - margin

@@ -7,6 +7,7 @@ import keras
 import tensorflow as tf
 
 from keras_condnets.errors import InputError
+from keras_condnets.models.precision import with_policy
 from keras_condnets.ops.types import Tensor
 from keras_condnets.training.batches import Batch
 from keras_condnets.training.cluster import Cluster
@@ -27,8 +28,10 @@ class Step:
     def __init__(self, model: keras.Model, plan: Plan, cluster: Cluster) -> None:
         if plan.batch_size % cluster.replicas:
             raise InputError(f"training.batch_size, {plan.batch_size}, must divide among {cluster.replicas} devices.")
-        self.plan, self.cluster, self.model = plan, cluster, cluster.mirror(model)
         settings = plan.recipe.training
+        if settings.precision == "bfloat16":
+            model = with_policy(model, "mixed_bfloat16")
+        self.plan, self.cluster, self.model = plan, cluster, cluster.mirror(model)
         with cluster.strategy.scope():
             self.objective = Objective(self.model, plan)
             self.trained = [variable for part in self.objective.parts for variable in part.trainable_weights]

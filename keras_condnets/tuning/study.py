@@ -22,7 +22,7 @@ from keras_condnets.tuning.methods import CONDITIONINGS, PLAIN, UNCONDITIONAL_TW
 
 NEIGHBORHOOD, SEEDS_PER_TURN = 5, 1000
 _PATHS: dict[str, Any] = {
-    **dict.fromkeys(("data.source", "data.unlabelled", "model.from"), Location),
+    **dict.fromkeys(("data.source", "data.unlabelled", "data.unlabelled.source", "model.from"), Location),
     "test": tuple[TestData, ...],
 }
 

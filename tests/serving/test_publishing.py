@@ -58,7 +58,7 @@ def test_no_local_path_or_credential_is_published(run, tmp_path):
     for file in ("README.md", "card.json", "recipe.toml"):
         assert not [word for word in ("alice", "secret", str(tmp_path)) if word in (entry / file).read_text().lower()]
     recipe = Recipe.read(entry / "recipe.toml")
-    assert (recipe.data.source, recipe.data.unlabelled) == ("$DATA/train.csv", "$DATA/new")
+    assert (recipe.data.source, recipe.data.unlabelled.source) == ("$DATA/train.csv", "$DATA/new")
     assert [test.source for test in recipe.test] == ["$DATA_2/train.csv", "$SHARED/usps"]
     assert (recipe.model.start, recipe.data.group_pattern) == ("https://example.org/base", r"/(\w+)/slide/")
     assert recipe.about["notes"] == "From $DATA/train.csv, a.txt and b.txt; see https://a.org/x/y/z."
