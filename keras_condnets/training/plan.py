@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
 
 import keras
 import numpy as np
@@ -21,6 +22,8 @@ from keras_condnets.training.sampler import crops_per_example, working_sizes
 
 FEWEST_EPOCHS, MOST_EPOCHS, ENOUGH_STEPS = 10, 200, 1500
 T = TypeVar("T")
+_TESTS: WeakKeyDictionary[Dataset, dict[str, Dataset]] = WeakKeyDictionary()
+"""The `[[test]]` tables that have been read for each dataset that someone still holds."""
 
 
 @dataclass(frozen=True)
@@ -91,13 +94,17 @@ def read_data(recipe: Recipe) -> Dataset:
 def make_plan(recipe: Recipe, dataset: Dataset | None = None) -> Plan:
     """Everything that can be wrong with a recipe or its data shows here, before training starts.
 
-    Pass the result of `read_data` as `dataset` to check the files once for many runs.
+    Pass the result of `read_data` as `dataset` to check its files, and those of the tests, once for many runs.
     """
     dataset = read_data(recipe) if dataset is None else dataset
     wanted = recipe.data
     alike = _pixel_options(wanted)
     recipe = recipe.updated({"test": [alike | test.model_dump(exclude_none=True) for test in recipe.test]})
-    tests = tuple(read_test(test, dataset.class_names, dataset.channels) for test in recipe.test)
+    read = _TESTS.setdefault(dataset, {})
+    for test in recipe.test:
+        if repr(test) not in read:
+            read[repr(test)] = read_test(test, dataset.class_names, dataset.channels)
+    tests = tuple(read[repr(test)] for test in recipe.test)
     splits = data.split(dataset, hold_out=wanted.hold_out, validation=wanted.validation, seed=wanted.split_seed)
     splits = without_leaks(recipe, splits, tests)
     recipe, description = _settle_model(recipe, splits.train)

@@ -114,7 +114,8 @@ class Design:
 
     def dataset(self, recipe: Recipe) -> Dataset:
         """Files are checked once for all the runs that read them alike."""
-        key = repr((recipe.data.model_dump(exclude={"hold_out"}), recipe.model.channels, recipe.model.start))
+        reading = recipe.data.model_dump(exclude={"hold_out", "unlabelled"})
+        key = repr((reading, recipe.model.channels, recipe.model.start))
         if key not in self._datasets:
             self._datasets[key] = read_data(recipe)
         return self._datasets[key]
