@@ -39,6 +39,11 @@ def read_labels(
         if len(names) == 1:
             problems.add("Too few classes", f"Every image has the label {names[0]!r}.")
     indices = class_indices(written.unique(), names)
+    if not indices and options.classes:  # Numbered labels, whose names the user has given in order.
+        positions = class_indices(options.classes, names)
+        numbers = class_indices(written.unique(), [str(i) for i in range(len(options.classes))])
+        named = {label: options.classes[i] for label, i in numbers.items()}
+        indices = {label: positions[name] for label, name in named.items() if name in positions}
     labels = per_value(written, lambda label: indices.get(label, -1)).to_numpy(np.int64)
 
     images = listing.table["image"]

@@ -26,7 +26,7 @@ class DataOptions(BaseModel):
         columns: The user's column (or, in a folder, subfolder) for a role, as in `{"image": "path"}`. An empty
             name leaves the role unfilled.
         task: Needed only if the data has several kinds of target, or to read masks as instances for detection.
-        classes: The class names, in the order wanted. For masks of class indices, the name of each index.
+        classes: The class names, in the order wanted. For labels or masks of class indices, the name of each.
         mask_values: For each class, its value(s) or "#rrggbb" colour(s) in the masks.
         mask_threshold: Reads masks with soft edges as two classes, split at this value.
         mask_suffix: What a mask's file name adds to its image's, as in "_2ndHO".
