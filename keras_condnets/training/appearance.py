@@ -29,18 +29,27 @@ def restyle(images: Tensor, augment: Augment, draw: Draws) -> Tensor:
 def blank_like(images: Tensor, draw: Draws) -> Tensor:
     """Empty fields, from black to white, slightly tinted, with none to a little sensor noise."""
     level = draw.between(-20, 275) + draw.around_zero(1, images.shape[-1]) * draw.between(0, 40)
-    grain = tf.nn.relu(draw.between(-1, 4)) * draw.normal(images.shape)
+    grain = tf.nn.relu(draw.between(-1, 4)) * draw.normal(images.shape[1:])
     return tf.round(tf.clip_by_value(tf.clip_by_value(level, 0, 255) + grain, 0, 255))
 
 
 def _color(x: Tensor, strength: float, draw: Draws) -> Tensor:
     """Gamma, saturation, contrast, exposure and white balance."""
-    channels = x.shape[-1]
-    x = tf.exp(tf.math.log(tf.maximum(x, 1e-4)) * tf.exp(draw.around_zero(strength)))
-    grey, mean = tf.reduce_mean(x, -1, keepdims=True), tf.reduce_mean(x, (1, 2), keepdims=True)
-    x = grey + (x - grey) * (1 + draw.around_zero(strength))
-    x = mean + (x - mean) * tf.exp(draw.around_zero(strength))
-    return x * tf.exp(draw.around_zero(strength / 2) + draw.around_zero(strength / 3, channels))
+    gamma, saturation, contrast = (draw.around_zero(strength) for _ in range(3))
+    gain = draw.around_zero(strength / 2) + draw.around_zero(strength / 3, x.shape[-1])
+    x = tf.exp(tf.math.log(tf.maximum(x, 1e-4)) * tf.exp(gamma))
+    return _mix(x, _mean(x), 1 + saturation, tf.exp(contrast), tf.exp(gain))
+
+
+@tf.function(jit_compile=True, autograph=False)  # Unfused, each step would be a slow broadcast over a few channels.
+def _mix(x: Tensor, mean: Tensor, saturation: Tensor, contrast: Tensor, gain: Tensor) -> Tensor:
+    grey = tf.add_n(tf.split(x, x.shape[-1], axis=-1)) / x.shape[-1]
+    return (mean + (grey + (x - grey) * saturation - mean) * contrast) * gain
+
+
+def _mean(x: Tensor) -> Tensor:
+    """Of each image and channel. Rows go first, because they are long enough to vectorise."""
+    return tf.reduce_mean(tf.reduce_mean(x, 1, keepdims=True), 2, keepdims=True)
 
 
 def _invert(x: Tensor, probability: float, draw: Draws) -> Tensor:
@@ -48,12 +57,13 @@ def _invert(x: Tensor, probability: float, draw: Draws) -> Tensor:
 
 
 def _noise(x: Tensor, strength: float, draw: Draws) -> Tensor:
-    return x + draw.normal(x.shape) * tf.nn.relu(draw.around_zero(strength / 4))
+    """The images of a batch share one pattern, at different strengths: drawing it is most of the work."""
+    return x + draw.normal(x.shape[1:]) * tf.nn.relu(draw.around_zero(strength / 4))
 
 
 def _fade(x: Tensor, probability: float, draw: Draws) -> Tensor:
     """Lower the contrast, and round as a camera does: a faint image has few levels."""
-    mean = tf.reduce_mean(x, (1, 2), keepdims=True)
+    mean = _mean(x)
     faded = mean + (x - mean) * FAINTEST ** draw.between(0, 1)
     return tf.where(draw.chance(probability), tf.round(faded * 255) / 255, x)
 

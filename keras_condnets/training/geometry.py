@@ -32,21 +32,34 @@ def warp(images: Tensor, maps: Tensor | None, side: int, augment: Augment, draw:
     rows = []
     for a, b in ((mirror * cos, shear * cos - sin), (mirror * sin, shear * sin + cos)):
         rows += [a, b, source_centre - (a + b) * centre + draw.around_zero(augment.shift * side)]
-    transforms = tf.pad(tf.reshape(tf.stack(rows, axis=-1), (-1, 6)), [(0, 0), (0, 2)])
+    # A mirrored margin is as true as the rest of a map. Around a classified object it would be a second object.
+    mirrored = maps is not None
+    images = _look_up(images, rows, side, mirrored)
+    return images, _look_up(maps, rows, side, mirrored, nearest=True) if mirrored else None
 
-    def apply(x: Tensor, interpolation: str) -> Tensor:
-        # A mirrored margin is as true as the rest of a map. Around a classified object it would be a second object.
-        fill = "NEAREST" if maps is None else "REFLECT"
-        return tf.raw_ops.ImageProjectiveTransformV3(
-            images=x,
-            transforms=transforms,
-            output_shape=(side, side),
-            fill_value=0.0,
-            interpolation=interpolation,
-            fill_mode=fill,
-        )
 
-    return apply(images, "BILINEAR"), None if maps is None else apply(maps, "NEAREST")
+@tf.function(jit_compile=True, autograph=False)  # Fused, this takes a tenth of the time of TensorFlow's own transform.
+def _look_up(images: Tensor, rows: list[Tensor], side: int, mirrored: bool, nearest: bool = False) -> Tensor:
+    """Bilinear or nearest samples. Beyond the edge lies the image's mirror image, or else its last pixel."""
+    batch, size, _, channels = images.shape
+    columns = tf.range(side, dtype="float32")[:, None]
+
+    def between(a: Tensor, b: Tensor, offset: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        at = a * columns + b * columns[:, None] + offset
+        if mirrored:
+            at = size - 0.5 - tf.abs((at + 0.5) % (2 * size) - size)
+        at = tf.clip_by_value(tf.round(at) if nearest else at, 0, size - 1)
+        return tf.cast(tf.floor(at), "int32"), tf.cast(tf.math.ceil(at), "int32"), at - tf.floor(at)
+
+    (left, right, across), (top, bottom, down) = between(*rows[:3]), between(*rows[3:])
+    pixels, first = tf.reshape(images, (-1, channels)), tf.range(batch)[:, None, None, None] * size
+
+    def along(y: Tensor) -> Tensor:
+        start, end = (tf.gather(pixels, ((first + y) * size + x)[..., 0]) for x in (left, right))
+        return start if nearest else start + (end - start) * across
+
+    upper = along(top)
+    return upper if nearest else upper + (along(bottom) - upper) * down
 
 
 def thicken(images: Tensor, probability: float, draw: Draws) -> Tensor:

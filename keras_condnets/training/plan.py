@@ -111,7 +111,7 @@ def make_plan(recipe: Recipe, dataset: Dataset | None = None) -> Plan:
     recipe = _settle_training(recipe, TASKS[dataset.task](description), splits.train)
     unlabelled = None
     if wanted.unlabelled:
-        options = Source.parse(alike | wanted.unlabelled.model_dump(exclude_none=True))
+        options = Source.model_validate(alike | wanted.unlabelled.model_dump(exclude_none=True))
         unlabelled = data.load_unlabelled(expand(options.source), options, channels=dataset.channels)
     return Plan(recipe, description, splits, dataset.fingerprint(), unlabelled, tests)
 
