@@ -56,7 +56,7 @@ def steps(arrays: dict, changes: dict) -> tuple[Callable[[], object], Callable[[
     recipe = kc.training.Recipe.parse({"data": {"source": "noise"}}).updated(changes | {"training.epochs": 10**4})
     plan = make_plan(recipe, dataset)
     model = build_model(plan)
-    step, stream, count = Step(model, plan, join_cluster()), iter(batches(plan, model)), itertools.count()
+    step, stream, count = Step(model, plan, join_cluster()), batches(plan, model), itertools.count()
     batch = next(stream)
     return lambda: step(batch, next(count)), lambda: step(next(stream), next(count))
 
@@ -65,7 +65,7 @@ def rows() -> Iterator[list[str]]:
     for family, (arrays, shared, cases) in FAMILIES.items():
         built = {case: steps(arrays, shared | changes) for case, changes in cases.items()}
         runs = {case: in_memory for case, (in_memory, _) in built.items()} | {"piped": built["plain"][1]}
-        # Turns are long enough for the pipeline's two prefetched batches to be used up.
+        # Turns are long enough for the pipeline's prefetched batches to be used up.
         times = milliseconds(runs, rounds=5, turn=0.8)
         for case, time in times.items():
             name = "plain, through the input pipeline" if case == "piped" else case

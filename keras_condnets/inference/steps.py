@@ -1,17 +1,14 @@
 """Work as a stream of steps, so that reading, the model and writing can overlap and images can share a batch."""
 
-from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from typing import NamedTuple, TypeAlias, TypeVar
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
+from keras_condnets.ahead import ahead
 from keras_condnets.inference.networks import Network
 from keras_condnets.tasks.task import Array
-
-T = TypeVar("T")
 
 BATCH_PIXELS = 2**18
 LEAST_PIXELS = 2**10
@@ -54,11 +51,11 @@ def run_overlapped(network: Network, steps: Steps) -> None:
             yield from _grouped(steps)
 
     def compute() -> Generator[tuple[list[Step], list[Array]], None, None]:
-        with closing(_ahead(read())) as groups:
+        with closing(ahead(read())) as groups:
             for group in groups:
                 yield group, _outputs(network, group)
 
-    with closing(_ahead(compute())) as computed:
+    with closing(ahead(compute())) as computed:
         for group, outputs in computed:
             _finish(group, outputs)
 
@@ -93,17 +90,3 @@ def _finish(group: list[Step], outputs: list[Array]) -> None:
     remaining = iter(outputs)
     for step in group:
         step.finish([next(remaining) for _ in step.images])
-
-
-def _ahead(items: Generator[T, None, None], depth: int = 2) -> Generator[T, None, None]:
-    """`items`, made in a thread of their own. It also closes them, since GDAL's files belong to one thread."""
-    with ThreadPoolExecutor(1) as thread:
-        waiting = deque(thread.submit(next, items, None) for _ in range(depth))
-        try:
-            while (item := waiting.popleft().result()) is not None:
-                waiting.append(thread.submit(next, items, None))
-                yield item
-        finally:
-            for future in waiting:
-                future.cancel()
-            thread.submit(items.close).result()

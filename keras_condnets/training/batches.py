@@ -1,6 +1,7 @@
-"""The tf.data pipeline: sampled examples in, augmented batches out."""
+"""The input pipeline: sampled examples in, augmented batches out."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Generator
+from contextlib import closing
 from typing import TypeAlias
 
 import keras
@@ -8,6 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_condnets import models
+from keras_condnets.ahead import ahead
 from keras_condnets.data import Dataset
 from keras_condnets.layers import AuxiliaryNetwork
 from keras_condnets.ops.types import Tensor
@@ -23,14 +25,14 @@ Batch: TypeAlias = dict[str, Tensor]
 """`images` and `targets`; where the recipe calls for them, `restyled` images, `unlabelled` ones and `metadata`."""
 
 
-def batches(plan: Plan, model: keras.Model, first_step: int = 0) -> tf.data.Dataset:
-    """The run's batches from `first_step` on."""
+def batches(plan: Plan, model: keras.Model, first_step: int = 0) -> Generator[Batch, None, None]:
+    """The run's batches from `first_step` on. One thread reads them, and another augments them."""
     task, augment, side, seed = task_of(model), plan.augment, plan.input_size, plan.recipe.seed
     metadata = _metadata_reader(plan, models.auxiliary_network(model)) if plan.recipe.model.conditional else None
     window = geometry.window_side(augment, side) if task.dense else side
 
-    def reader(dataset: Dataset, labelled: bool) -> Callable[[Tensor], list[Tensor]]:
-        sampler = Sampler(
+    def sampler(dataset: Dataset, labelled: bool) -> Sampler:
+        return Sampler(
             dataset,
             task,
             side=window,
@@ -41,12 +43,17 @@ def batches(plan: Plan, model: keras.Model, first_step: int = 0) -> tf.data.Data
             labelled=labelled,
         )
 
-        def read(step: int) -> tuple[Array, ...]:
-            images, targets, rows, centres = sampler.batch(int(step))
-            return images, targets, metadata(rows, centres) if metadata and labelled else np.zeros(0, np.float32)
+    labelled = sampler(plan.splits.train, labelled=True)
+    unlabelled = None if plan.unlabelled is None else sampler(plan.unlabelled, labelled=False)
 
-        shapes = [array.shape for array in read(first_step)]
-        return lambda step: list(map(tf.ensure_shape, tf.numpy_function(read, [step], ["float32"] * 3), shapes))
+    def read(step: int) -> dict[str, Array]:
+        images, targets, rows, centres = labelled.batch(step)
+        arrays = {"step": np.array(step, np.int64), "images": images, "targets": targets}
+        if metadata:
+            arrays["metadata"] = metadata(rows, centres)
+        if unlabelled:
+            arrays["unlabelled"] = unlabelled.batch(step)[0]
+        return arrays
 
     def move(images: Tensor, maps: Tensor | None, draw: Draws) -> tuple[Tensor, Tensor | None]:
         if augment.thicken:
@@ -55,30 +62,34 @@ def batches(plan: Plan, model: keras.Model, first_step: int = 0) -> tf.data.Data
             images = geometry.add_neighbors(images, augment.neighbors, draw)
         return geometry.warp(images, maps, side, augment, draw)
 
-    read_labelled = reader(plan.splits.train, labelled=True)
-    read_unlabelled = None if plan.unlabelled is None else reader(plan.unlabelled, labelled=False)
-
-    def make(step: Tensor) -> Batch:
+    @tf.function(autograph=False)
+    def augmented(step: Tensor, **batch: Tensor) -> Batch:
         draw = Draws(seed, step, plan.batch_size)
-        images, targets, encoded = read_labelled(step)
-        images, maps = move(images, targets if task.dense else None, draw)
-        batch = {"images": appearance.restyle(images, augment, draw), "targets": targets if maps is None else maps}
-        if metadata:
-            batch["metadata"] = encoded
+        images, maps = move(batch["images"], batch["targets"] if task.dense else None, draw)
+        target_domain = batch.pop("unlabelled", None)
+        batch["images"] = appearance.restyle(images, augment, draw)
+        if task.dense:
+            batch["targets"] = maps
         if plan.recipe.training.consistency:
             batch["restyled"] = appearance.restyle(images, augment, draw)
         if augment.blank:
             batch = _with_blanks(batch, augment.blank, draw)
         if task.name == "detection":  # Beyond an image's edge lies black, as in `PadToGrid`'s frame.
-            batch |= {
-                view: tf.where(maps == IGNORE, 0.0, batch[view]) for view in batch.keys() & {"images", "restyled"}
-            }
-        if read_unlabelled:
-            batch["unlabelled"], _ = geometry.warp(read_unlabelled(step)[0], None, side, augment, draw)
+            for view in batch.keys() & {"images", "restyled"}:
+                batch[view] = tf.where(maps == IGNORE, 0.0, batch[view])
+        if unlabelled:
+            batch["unlabelled"], _ = geometry.warp(target_domain, None, side, augment, draw)
         return batch
 
-    steps = tf.data.Dataset.range(first_step, plan.steps)
-    return steps.map(make, num_parallel_calls=tf.data.AUTOTUNE).prefetch(2)
+    def made() -> Generator[Batch, None, None]:
+        with closing(ahead(read(step) for step in range(first_step, plan.steps))) as examples:
+            for arrays in examples:
+                with tf.device("CPU"):
+                    batch = augmented(**arrays)
+                yield batch
+
+    # Not tf.data: if one of its threads is running Python code when the interpreter ends, the process never does.
+    return ahead(made())
 
 
 def _metadata_reader(plan: Plan, network: AuxiliaryNetwork) -> Callable[[Array, Array], Array]:

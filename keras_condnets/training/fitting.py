@@ -4,6 +4,7 @@ import math
 import time
 from collections import defaultdict
 from collections.abc import Callable
+from contextlib import closing
 from dataclasses import dataclass
 
 import keras
@@ -60,8 +61,7 @@ def fit(
         tallies = tally_dataset(predictor, plan.splits.validation)
         return selection_score(plan, predictor, tallies), tallies
 
-    stream = iter(batches(plan, model, first_step))
-    with monitor.training(plan.steps, first_step):
+    with closing(batches(plan, model, first_step)) as stream, monitor.training(plan.steps, first_step):
         for epoch in range(len(state.history), plan.epochs):
             sums: dict[str, float] = defaultdict(float)
             for number in range(epoch * plan.steps_per_epoch, (epoch + 1) * plan.steps_per_epoch):

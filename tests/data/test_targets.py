@@ -258,3 +258,13 @@ def test_bad_points_are_reported(tmp_path, save, noise, text, message):
     save("points/a.csv", text)
     with pytest.raises(InputError, match=rf"(?s)points/a\.csv.*{message}"):
         data.load(tmp_path)
+
+
+def test_classes_name_numbered_labels_also_for_a_model_with_another_order():
+    arrays = {"image": np.arange(48, dtype="uint8").reshape(3, 4, 4, 1), "label": [2, 0, 1]}
+    options = DataOptions(classes=["plane", "car", "bird"])
+    for known in (None, ["bird", "car", "plane", "ship"]):
+        dataset = data.from_arrays("things", arrays, options, class_names=known)
+        assert [dataset.class_names[dataset.target(i)] for i in range(3)] == ["bird", "plane", "car"]
+    with pytest.raises(InputError, match="Unknown labels"):
+        data.from_arrays("things", arrays | {"label": [1, 2, 3]}, options)

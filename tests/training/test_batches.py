@@ -4,6 +4,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import tensorflow as tf
+from scipy import ndimage
 
 import keras_condnets as kc
 from keras_condnets.layers import Description
@@ -20,6 +21,10 @@ from keras_condnets.training.sampler import Sampler
 def sampler_of(dataset, input_size, **arguments):
     task = TASKS[dataset.task](Description(dataset.task, dataset.class_names, input_size=input_size))
     return Sampler(dataset, task, side=input_size, seed=0, **arguments)
+
+
+def first_batch(plan):
+    return {key: np.asarray(value) for key, value in next(batches(plan, build_model(plan))).items()}
 
 
 def draws(count):
@@ -57,7 +62,7 @@ def test_masks_move_with_their_images(discs, input_size):
     augment = {"flip": "all", "rotate": 180, "zoom": 0.3, "shear": 0.2, "shift": 0.1}
     settings = {"data": {"source": discs / "masks.csv"}, "model": {"input_size": input_size}, "augment": augment}
     plan = make_plan(Recipe.parse(settings))
-    batch = next(batches(plan, build_model(plan)).as_numpy_iterator())
+    batch = first_batch(plan)
     counted = batch["targets"] != IGNORE
     assert batch["images"].shape == (8, input_size, input_size, 1)
     assert batch["targets"][counted].mean() > 0.05
@@ -73,8 +78,45 @@ def test_flips_give_all_eight_symmetries_without_blurring():
     assert set(distances.argmin(axis=1)) == set(range(8))
 
 
+@pytest.mark.parametrize("dense", [False, True])
+def test_warping_samples_an_affine_map_as_scipy_does(dense):
+    size, side, augment = 21, 16, Augment(flip="all", rotate=180, zoom=0.5, shear=0.2, shift=0.2)
+    texture = np.random.default_rng(0).random((size, size))
+    images = tf.constant([np.stack([*np.mgrid[:size, :size], texture], -1)] * 6, "float32")
+    warped, maps = geometry.warp(images, images if dense else None, side, augment, draws(6))
+    for i, image in enumerate(warped.numpy()):
+        # The first two channels say where each pixel came from. Three pixels near the centre fix the whole map.
+        corner, below, beside = image[8, 8, :2], image[9, 8, :2], image[8, 9, :2]
+        matrix = np.stack([below - corner, beside - corner], 1)
+        place = {"matrix": matrix, "offset": corner - matrix @ [8, 8], "output_shape": (side, side)}
+        expected = ndimage.affine_transform(texture, **place, order=1, mode="reflect" if dense else "nearest")
+        np.testing.assert_allclose(image[..., 2], expected, atol=1e-3)
+        if dense:
+            assert np.isclose(
+                maps[i, ..., 2], ndimage.affine_transform(texture, **place, order=0, mode="reflect")
+            ).all()
+
+
+def test_a_faded_image_keeps_its_mean_and_has_whole_levels():
+    images = np.random.default_rng(0).uniform(0, 255, (32, 16, 16, 1)).astype("float32")
+    faded = appearance.restyle(tf.constant(images), Augment(fade=1), draws(32)).numpy()
+    contrast = faded.std(axis=(1, 2, 3)) / images.std(axis=(1, 2, 3))
+    assert 0.049 < contrast.min() < 0.1 < 0.5 < contrast.max() < 1.01
+    np.testing.assert_allclose(faded.mean(axis=(1, 2, 3)), images.mean(axis=(1, 2, 3)), atol=0.1)
+    np.testing.assert_allclose(faded, faded.round(), atol=1e-3)
+
+
+def test_a_detector_is_shown_black_beyond_the_edge_whatever_the_style(discs):
+    settings = {"data": {"source": discs / "points.csv"}, "model": {"input_size": 32}, "augment": {"invert": 0.5}}
+    plan = make_plan(Recipe.parse(settings))
+    batch = first_batch(plan)
+    beyond = batch["targets"] == IGNORE
+    assert 0.02 < beyond.mean() < 0.6
+    np.testing.assert_array_equal(batch["images"] == 0, beyond)
+
+
 @pytest.mark.parametrize("channels", [1, 3, 5])
-@pytest.mark.parametrize("key", ["color", "invert", "random_convolution", "blur", "noise"])
+@pytest.mark.parametrize("key", ["color", "invert", "random_convolution", "blur", "noise", "fade"])
 def test_restyling_changes_each_image_by_itself_and_stays_in_range(key, channels):
     images = np.random.default_rng(0).uniform(0, 255, (8, 12, 12, channels)).astype("float32")
     others_black = images * (np.arange(8) < 4)[:, None, None, None].astype("float32")
@@ -88,7 +130,7 @@ def test_restyling_changes_each_image_by_itself_and_stays_in_range(key, channels
 
 def test_blank_examples_hold_nothing(discs):
     plan = make_plan(Recipe.parse({"data": {"source": discs / "masks.csv"}, "augment": {"blank": 0.5}}))
-    batch = next(batches(plan, build_model(plan)).as_numpy_iterator())
+    batch = first_batch(plan)
     flat = batch["images"].std(axis=(1, 2, 3)) < 5
     assert 0 < flat.sum() < len(flat)
     np.testing.assert_array_equal((batch["targets"] == 1).any(axis=(1, 2, 3)), ~flat)

@@ -8,8 +8,10 @@ import keras_condnets as kc
 from keras_condnets.training import Recipe
 from keras_condnets.training.batches import batches
 from keras_condnets.training.building import build_model
+from keras_condnets.training.cluster import join_cluster
 from keras_condnets.training.objective import Objective
 from keras_condnets.training.plan import make_plan
+from keras_condnets.training.step import Step
 
 TINY = {"model.from": "cifar_net", "model.options.widths": [4]}
 
@@ -17,7 +19,7 @@ TINY = {"model.from": "cifar_net", "model.options.widths": [4]}
 def objective_and_batch(recipe):
     plan = make_plan(recipe)
     model = build_model(plan)
-    return model, Objective(model, plan), next(iter(batches(plan, model)))
+    return model, Objective(model, plan), next(batches(plan, model))
 
 
 @pytest.mark.parametrize(("manifest", "metric"), [("masks.csv", "dice"), ("points.csv", "f_score")])
@@ -86,3 +88,22 @@ def test_each_crop_of_a_geotiff_has_its_own_coordinates(tmp_path):
     latitudes = kc.models.auxiliary_network(model).columns[0].decode(batch["metadata"].numpy())
     image = np.ceil((latitudes - 10) / 0.3)
     np.testing.assert_allclose(latitudes, 10 + 0.3 * image - 1e-3 * (batch["images"][:, 8, 0, 0] - image), atol=2e-3)
+
+
+def test_unlabelled_images_take_the_options_of_any_source(recipe, stripes):
+    table = {"source": stripes, "where": {"site": "c"}, "appearance": {"kind": "contrast", "factor": 0.1}}
+    plan = make_plan(recipe.updated({"data.unlabelled": table}))
+    assert len(plan.unlabelled) == 24
+    np.testing.assert_allclose(
+        plan.unlabelled.image(0)[..., 0].std(), plan.splits.test.image(0)[..., 0].std() / 10, 0.05
+    )
+
+
+def test_bfloat16_steps_leave_a_trained_float32_model(recipe, tmp_path):
+    recipe = recipe.updated({"training.precision": "bfloat16", "model.neighborhood": 3, "data.metadata": "site"})
+    plan = make_plan(recipe)
+    stepped = Step(build_model(plan), plan, join_cluster()).model
+    assert (stepped.get_layer("conv2").compute_dtype, stepped.outputs[0].dtype) == ("bfloat16", "float32")
+    run = kc.train(recipe, tmp_path / "run", verbose=False)
+    assert {layer.compute_dtype for layer in run.model.layers} == {"float32"}
+    assert run.card["validation"]["auc"] > 0.95

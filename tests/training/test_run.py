@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -82,3 +85,21 @@ def test_fine_tuning_a_zoo_model_records_what_it_had_seen(recipe, tmp_path):
     assert run.card["data"]["seen_domains"] == ["a", "b", "mnist"]
     np.testing.assert_array_equal(run.model.get_weights()[0], kc.zoo.load("digits_nsl").get_weights()[0])
     assert len(run.model.trainable_weights) == len(run.model.weights)
+
+
+def test_a_process_ends_if_training_fails_while_images_are_being_read(stripes, tmp_path):
+    script = f"""
+import time
+import keras_condnets as kc
+from keras_condnets.training import monitor, sampler
+
+def slowly(self, step, batch=sampler.Sampler.batch):
+    for _ in range(100 * (step > 0)):
+        time.sleep(0.01)
+    return batch(self, step)
+
+sampler.Sampler.batch, monitor.Monitor.step = slowly, lambda self, loss: 1 / 0
+kc.train({str(stripes)!r}, {str(tmp_path / "run")!r}, changes={{"model.from": "digit_net"}})
+"""
+    ended = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=60, check=False)
+    assert (ended.returncode, "ZeroDivisionError" in ended.stderr) == (1, True)
