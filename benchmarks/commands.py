@@ -1,58 +1,113 @@
-"""How long the commands, loading and a SavedModel take to answer: python benchmarks/commands.py"""
+"""How long each feature takes from Python and from the shell: python benchmarks/commands.py [latency] [jobs]"""
 
+import contextlib
+import functools
+import io
 import itertools
 import subprocess
 import sys
 import tempfile
+import time
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
 import tensorflow as tf
 from PIL import Image
-from timing import milliseconds, print_table
+from timing import Rows, milliseconds, print_tables
 
 import keras_condnets as kc
 
-MODEL, FILES = "digits_nsl", 1000
+CLASSIFIER, SEGMENTER = "digits_nsl", "vessels_nsl"
+SCRATCH = tempfile.TemporaryDirectory()
+FRESH = (Path(SCRATCH.name, str(i)) for i in itertools.count())
+random = np.random.default_rng(0)
 
 
 def shell(*arguments: object) -> None:
-    subprocess.run(
-        [Path(sys.executable).with_name("keras-condnets"), *map(str, arguments)], check=True, capture_output=True
-    )
+    program = Path(sys.executable).with_name("keras-condnets")
+    subprocess.run([program, *map(str, arguments)], check=True, capture_output=True)
 
 
-def main(folder: Path) -> None:
-    random, fresh = np.random.default_rng(0), (folder / str(i) for i in itertools.count())
-    (images := folder / "images").mkdir()
-    for i in range(FILES):
-        Image.fromarray(random.integers(256, size=(*random.integers(20, 80, 2), 3), dtype="uint8")).save(
-            images / f"{i}.png"
-        )
-    model = kc.zoo.load(MODEL)
-    saved = tf.saved_model.load(str(kc.serving.export(model, folder / "served")))
-    batch = tf.constant(random.uniform(0, 255, (64, 28, 28, 3)), "float32")
-    quick = {
+def latency() -> Rows:
+    yield ["What", "ms"]
+    runs = {
         "`keras-condnets --help`": lambda: shell("--help"),
         "`keras-condnets list`": lambda: shell("list"),
-        "`kc.zoo.load`": lambda: kc.zoo.load(MODEL),
-        "SavedModel, batch 1": lambda: saved.signatures["serving_default"](batch[:1]),
-        "SavedModel, batch 64": lambda: saved.signatures["serving_default"](batch),
-        f"`kc.predict`, {FILES} files of mixed sizes": lambda: kc.predict(model, images),
     }
-    slow = {
-        "`import keras` in a new process": lambda: subprocess.run(
-            [sys.executable, "-c", "import keras"], capture_output=True
-        ),
-        "`keras-condnets predict`, the same files": lambda: shell("predict", MODEL, images, "--out", next(fresh)),
-        "`keras-condnets export`": lambda: shell("export", MODEL, next(fresh)),
-    }
-    times = milliseconds(quick, rounds=3) | milliseconds(slow, rounds=1)
-    print_table(
-        ["What", "ms"], ([name, f"{time:,.1f}" if time < 100 else f"{time:,.0f}"] for name, time in times.items())
-    )
+    for name, side in ((CLASSIFIER, 28), (SEGMENTER, 128)):
+        runs[f"`kc.zoo.load`, `{name}`"] = functools.partial(kc.zoo.load, name)
+        saved = tf.saved_model.load(str(kc.serving.export(name, next(FRESH))))
+        for batch in (1, 64):
+            images = tf.constant(random.uniform(0, 255, (batch, side, side, 3)), "float32")
+            label = f"SavedModel of `{name}`, {batch} x {side} x {side}"
+            runs[label] = lambda saved=saved, images=images: saved.signatures["serving_default"](images)
+    for what, taken in milliseconds(runs, rounds=3).items():
+        yield [what, f"{taken:.1f}"]
+
+
+@functools.cache
+def manifest(count: int, dense: bool) -> Path:
+    """PNG files of noise in mixed sizes, from three sites, with labels or masks. They lie in `images/` beside it."""
+    (images := next(FRESH) / "images").mkdir(parents=True)
+    rows = [f"image,{'mask' if dense else 'label'},domain"]
+    for i in range(count):
+        size = random.integers(*((500, 700) if dense else (20, 80)), 2)
+        Image.fromarray(random.integers(256, size=(*size, 3), dtype="uint8")).save(images / f"{i}.png")
+        if dense:
+            Image.fromarray(random.random(size) > 0.9).save(images.parent / f"{i}.png")
+        rows.append(f"images/{i}.png,{f'{i}.png' if dense else i % 10},{'abc'[i % 3]}")
+    (path := images.parent / "manifest.csv").write_text("\n".join(rows))
+    return path
+
+
+def ways(command: str, model: str, data: Path) -> tuple[Callable[[], object], list[object]]:
+    """One job as a call in Python, and as the arguments of the command."""
+    changes = {"model.from": model, "training.epochs": 1}
+    changes |= {"search.neighborhood": 3, "model.from": "digit_net"} if command == "tune" else {}
+    settings = [word for key, value in changes.items() for word in ("--set", f"{key}={value}")]
+    images, out = data.parent / "images", next(FRESH)
+    return {
+        "predict": (lambda: kc.predict(model, images, out), [model, images]),
+        "evaluate": (lambda: kc.evaluate(model, data, out), [model, data]),
+        "train": (lambda: kc.train(data, out, changes=changes), [data, *settings]),
+        "tune": (lambda: kc.tuning.tune(data, out, changes=changes), [data, *settings]),
+    }[command]
+
+
+def seconds(job: Callable[..., object], *arguments: object) -> str:
+    start = time.perf_counter()
+    with contextlib.redirect_stderr(io.StringIO()):
+        job(*arguments)
+    return f"{time.perf_counter() - start:.1f}"
+
+
+def stock_fit(count: int) -> Callable[[], object]:
+    model, images = kc.zoo.load(CLASSIFIER), random.integers(256, size=(count, 28, 28, 3), dtype="uint8")
+    model.compile("adam", "sparse_categorical_crossentropy")
+    return lambda: model.fit(images, np.arange(count) % 10, verbose=0)
+
+
+def jobs() -> Rows:
+    """Each is run once, so its time includes tracing. Training is for one epoch, and `tune` has two trials."""
+    yield ["Job", "Usual size", "Python, s", "Ten times the size", "Shell, s", "Ten times the size"]
+    yield ["`import keras`", "", "", "", seconds(subprocess.getoutput, f"{sys.executable} -c 'import keras'"), ""]
+    yield [f"Stock `fit`, `{CLASSIFIER}`", "1000 images", *(seconds(stock_fit(n)) for n in (1000, 10000)), "", ""]
+    cases = [(command, CLASSIFIER, 1000) for command in ("predict", "evaluate", "train", "tune")]
+    for command, model, count in cases + [(command, SEGMENTER, 4) for command in ("predict", "evaluate", "train")]:
+        both = [ways(command, model, manifest(n, model == SEGMENTER)) for n in (count, 10 * count)]
+        in_python = [seconds(call) for call, _ in both]
+        in_shell = [seconds(shell, command, *arguments, "--out", next(FRESH)) for _, arguments in both]
+        job = "`tune`, `digit_net`" if command == "tune" else f"`{command}`, `{model}`"
+        yield [job, f"{count} files", *in_python, *in_shell]
+    for model in (CLASSIFIER, SEGMENTER):
+        in_python, in_shell = (
+            seconds(kc.serving.export, model, next(FRESH)),
+            seconds(shell, "export", model, next(FRESH)),
+        )
+        yield [f"`export`, `{model}`", "", in_python, "", in_shell, ""]
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as scratch:
-        main(Path(scratch))
+    with SCRATCH:
+        print_tables([latency, jobs])

@@ -1,8 +1,8 @@
 """Speed and memory of NeighborhoodSimilarity beside its peers, as Markdown tables.
 
-    python benchmarks/nsl.py [speed] [limits] [memory] [sweep]
+    python benchmarks/nsl.py [speed] [limits] [profile] [memory] [sweep]
 
-With no argument it prints all four. KERAS_CONDNETS_TF215_PYTHON names an interpreter with TensorFlow Addons; without
+With no argument it prints them all. KERAS_CONDNETS_TF215_PYTHON names an interpreter with TensorFlow Addons; without
 it, that peer is left out.
 """
 
@@ -11,21 +11,24 @@ import functools
 import math
 import multiprocessing
 import os
-import sys
-from collections.abc import Callable, Iterator
+import re
+import tempfile
+from collections import Counter
+from collections.abc import Callable
 from pathlib import Path
 
 import nsl_peers
 import tensorflow as tf
-from timing import milliseconds, print_table
+from tensorflow.tsl.profiler.protobuf import xplane_pb2
+from timing import Rows, milliseconds, print_tables
 
 from keras_condnets.layers import NeighborhoodSimilarity
 
 Shape = tuple[int, int, int, int]
-Rows = Iterator[list[object]]
 Addons = Callable[[Shape, int, bool], None] | None
 
 CASES = {"digits": ((64, 12, 12, 121), 11), "wide": ((2, 128, 128, 64), 11), "thin": ((4, 256, 256, 16), 5)}
+KINDS = {"Matrix products": "MatMul", "Gathers": "Gather", "Other copies": "Pad|Concat|Slice|Transpose"}
 LARGE = [((1, 1024, 1024, 3), 3), ((1, 1024, 1024, 16), 3), ((1, 1024, 1024, 16), 5), ((1, 512, 512, 64), 11)]
 LARGE += [((1, 512, 512, 3), 15), ((1, 512, 512, 256), 3), ((1, 512, 512, 256), 15)]
 SWEEP = [
@@ -99,6 +102,31 @@ def limits(_: Addons) -> Rows:
         yield [case, f"{times['layer']:.1f}", f"{moving:.1f}", f"{multiplying:.1f}", f"{ratio:.0f}x"]
 
 
+def profile(_: Addons) -> Rows:
+    """The share of each kind of operator in a pass with its gradient, XLA off."""
+    yield ["Case", *KINDS, "Other arithmetic"]
+    for case, (shape, size) in CASES.items():
+        layer = nsl_peers.prepare(NeighborhoodSimilarity(size), shape, size, backward=True, xla=False)
+        times = operator_times(layer)
+        shares = [sum(t for op, t in times.items() if re.search(kind, op)) / times.total() for kind in KINDS.values()]
+        yield [case, *(f"{share:.0%}" for share in (*shares, 1 - sum(shares)))]
+
+
+def operator_times(run: Callable[[], object]) -> Counter[str]:
+    run()
+    with tempfile.TemporaryDirectory() as logs:
+        with tf.profiler.experimental.Profile(logs):
+            for _ in range(10):
+                run()
+        trace = xplane_pb2.XSpace.FromString(next(Path(logs).rglob("*.xplane.pb")).read_bytes())
+    times = Counter[str]()
+    for plane in trace.planes:
+        for event in (event for line in plane.lines for event in line.events):
+            if named := re.fullmatch(r"[^:]+:(\w+)", plane.event_metadata[event.metadata_id].name):
+                times[named[1]] += event.duration_ps
+    return times
+
+
 def memory(_: Addons) -> Rows:
     yield ["Input", "Size", "Input + output, MB", "Peak, MB", "Ratio"]
     for shape, size in LARGE:
@@ -131,16 +159,11 @@ def describe(shape: Shape) -> str:
 
 
 def main() -> None:
-    tables = {table.__name__: table for table in (speed, limits, memory, sweep)}
-    if set(sys.argv[1:]) - set(tables):
-        sys.exit(__doc__)
     python = os.environ.get("KERAS_CONDNETS_TF215_PYTHON")
     if not python:
         print("Without TensorFlow Addons: KERAS_CONDNETS_TF215_PYTHON is not set.\n")
     with nsl_peers.addons_process(python) if python else contextlib.nullcontext() as addons:
-        for name in sys.argv[1:] or tables:
-            rows = tables[name](addons)
-            print_table(next(rows), rows)
+        print_tables([speed, limits, profile, memory, sweep], addons)
 
 
 if __name__ == "__main__":

@@ -1,11 +1,14 @@
 """Time several functions side by side, so that their ratios hold on a machine whose speed drifts."""
 
 import statistics
+import sys
 import time
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import TypeVar
 
 Name = TypeVar("Name", bound=Hashable)
+Rows = Iterator[list[object]]
+"""A header, and then the rows of a table."""
 
 
 def milliseconds(runs: Mapping[Name, Callable[[], object]], rounds: int = 7, turn: float = 0.05) -> dict[Name, float]:
@@ -37,3 +40,13 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None
     for row in rows:
         print("|", " | ".join(map(str, row)), "|", flush=True)
     print()
+
+
+def print_tables(tables: Sequence[Callable[..., Rows]], *arguments: object) -> None:
+    """Print those that the command line names, or else all of them."""
+    named = {table.__name__: table for table in tables}
+    if set(sys.argv[1:]) - set(named):
+        sys.exit(f"The tables are: {', '.join(named)}.")
+    for name in sys.argv[1:] or named:
+        rows = named[name](*arguments)
+        print_table(next(rows), rows)

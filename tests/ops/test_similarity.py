@@ -42,19 +42,21 @@ def test_every_method_gives_the_products_and_their_gradient(products, shape, siz
 
 
 @pytest.mark.parametrize("numbers", [1, 20_000, 50_000])
-@pytest.mark.parametrize("products", [shift_products, tile_products])
-def test_bands_leave_no_seams(monkeypatch, products, numbers):
+@pytest.mark.parametrize(("products", "channels"), [(shift_products, 9), (shift_products, 17), (tile_products, 9)])
+def test_bands_leave_no_seams(monkeypatch, products, channels, numbers):
     monkeypatch.setattr(similarity_bands, "_BAND_NUMBERS", numbers)
-    check_products(both_ways(products, 5, False), (3, 23, 17, 9), 5, False)
+    check_products(both_ways(products, 5, False), (3, 23, 17, channels), 5, False)
 
 
 @pytest.mark.parametrize("xla", [False, True])
-@pytest.mark.parametrize(("products", "size"), [(shift_products, 3), (tile_products, 5)])
-def test_one_graph_takes_any_batch_and_image_size(products, size, xla):
-    signature = [tf.TensorSpec((None, None, None, depth), "float64") for depth in (4, size**2 - 1)]
+@pytest.mark.parametrize(
+    ("products", "size", "channels"), [(shift_products, 3, 4), (shift_products, 3, 17), (tile_products, 5, 4)]
+)
+def test_one_graph_takes_any_batch_and_image_size(products, size, channels, xla):
+    signature = [tf.TensorSpec((None, None, None, depth), "float64") for depth in (channels, size**2 - 1)]
     graph = tf.function(both_ways(products, size, False), input_signature=signature, jit_compile=xla)
     for shape in [(2, 21, 10), (1, 1, 1)] + ([] if xla else [(5, 2, 31), (1, 40, 1), (0, 6, 6)]):
-        check_products(graph, (*shape, 4), size, False)
+        check_products(graph, (*shape, channels), size, False)
 
 
 @pytest.mark.parametrize("window", [None, 3, 4])
