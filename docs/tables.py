@@ -1,13 +1,16 @@
-"""Write the README's zoo table and docs/results.md from the cards: python docs/tables.py"""
+"""Write the README's zoo table and docs/results.md from the cards and the studies' records: python docs/tables.py"""
 
 import json
 import re
 from pathlib import Path
 from typing import Any
 
+from papers import TABLES, Cell, Table
+
 ROOT = Path(__file__).parents[1]
 NSL_PAPER = "the NSL paper's Table 1, the mean of five runs, on all of SVHN's test images"
 PUBLISHED = {
+    "cifar10_nsl": ("the NSL paper's smaller network, without augmentation", {"cifar10": 79.1}),
     "digits_nsl": (NSL_PAPER, {"mnist": 99.2, "mnist_m": 88.3, "svhn_first_10000": 63.9}),
     "digits_plain": (NSL_PAPER, {"mnist": 99.2, "mnist_m": 57.6, "svhn_first_10000": 32.4}),
     "digits_robust": (
@@ -20,66 +23,114 @@ PUBLISHED = {
         {"DRIVE": 82.8, "STARE": 81.2, "CHASE_DB1": 75.2},
     ),
 }
-TWINS = {"digits_nsl": ROOT / "zoo/digits_plain"}
+OTHER_RUNS = {"digits_robust": {"Trained on the first 10,000": "tuning/digits_robust_10000/card.json"}}
+POOLED = ("buildings_conditional",)
+
 INTRODUCTION = """# Results
 
-Generated from the cards by `python docs/tables.py`. Each figure is a percentage from one run with one seed, on data
-that took no part in training or in choosing the epoch and threshold. A twin is the same recipe without the method.
-Times are wall-clock, on a machine that other jobs shared."""
+Generated from the cards and the studies' records by `python docs/tables.py`. Figures are percentages, on data that took
+no part in training or in choosing the epoch and threshold.
+
+## The zoo
+
+Each figure is from one run with one seed. A twin is the same recipe without the method. Times are wall-clock, on a
+machine that other jobs shared."""
+PAPERS = """## The papers
+
+Each cell has our mean and standard deviation over three seeds, and then the paper's figure in brackets. Schedules are
+much shorter than the papers', and each table says what else differs. The verdicts are those of
+[`compare`](compare.md#the-verdict). To run a study again:
+
+```sh
+keras-condnets compare tuning/nsl_mnist/study.toml --out tuning/nsl_mnist/results
+```
+
+[`tuning/full_size`](../tuning/full_size) has studies at the papers' own size, for those who hold Inria, TCGA-TILs or the
+Cell Tracking Challenge. **They have not been run**, except for a few steps on made-up files."""
 
 
-def read(folder: Path) -> Any:
-    return json.loads((folder / "card.json").read_bytes())
-
-
-def score(card: Any, domain: str) -> str:
-    return f"{100 * card['scores'][domain][card['metric']]:.1f}"
+def read(path: str | Path) -> Any:
+    """`None` for a run that has not been made."""
+    return json.loads((ROOT / path).read_bytes()) if (ROOT / path).exists() else None
 
 
 def table(header: list[str], rows: list[list[str]]) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *rows])
 
 
+def bullets(facts: list[str | None]) -> str:
+    return "\n".join(f"- {fact}" for fact in facts if fact)
+
+
+def scores(record: Any, card: Any) -> dict[str, str]:
+    """Of a card, or of its twin."""
+    found = record["scores"] | ({"pooled": record["pooled_test"]} if card["name"] in POOLED else {})
+    return {domain: f"{100 * figures[card['metric']]:.1f}" for domain, figures in found.items()}
+
+
 def overview(cards: list[Any]) -> str:
-    rows = [
-        [
-            f"`{card['name']}`",
-            card["task"],
-            f"{card['parameters']:,}",
-            card["data"]["name"],
-            f"{card['metric']}: " + ", ".join(f"{domain} {score(card, domain)}" for domain in card["scores"]),
-        ]
-        for card in cards
-    ]
-    return table(["Name", "Task", "Weights", "Trained on", "Test scores (%)"], rows)
+    def row(card: Any) -> list[str]:
+        own, twin = scores(card, card), scores(card["twin"], card) if "twin" in card else {}
+        shown = ["pooled"] if "pooled" in own else own
+        figures = ", ".join(f"{name} {own[name]}" + (f" ({twin[name]})" if twin else "") for name in shown)
+        name = f"[`{card['name']}`](zoo/{card['name']})"
+        return [name, card["task"], f"{card['parameters']:,}", card["data"]["name"], f"{card['metric']}: {figures}"]
+
+    return table(["Name", "Task", "Weights", "Trained on", "Test scores in % (without the method)"], [*map(row, cards)])
 
 
-def section(card: Any) -> str:
+def entry(card: Any) -> str:
     name, about, run = card["name"], card["about"], card["run"]
-    columns = {f"{name} ({card['metric']})": {domain: score(card, domain) for domain in card["scores"]}}
-    if (folder := TWINS.get(name, ROOT / "tuning/twins" / name)).exists():
-        columns["Twin"] = {domain: score(read(folder), domain) for domain in card["scores"]}
+    others = {"Twin": card.get("twin")} | {title: read(path) for title, path in OTHER_RUNS.get(name, {}).items()}
+    records = {f"{name} ({card['metric']})": card, **others}
+    columns = {title: scores(record, card) for title, record in records.items() if record}
     source, figures = PUBLISHED.get(name, ("", {}))
     if figures:
         columns["Published"] = {domain: f"{figure:.1f}" for domain, figure in figures.items()}
-    rows = [[domain, *(column.get(domain, "") for column in columns.values())] for domain in card["scores"]]
+    rows = [[domain, *(column.get(domain, "") for column in columns.values())] for domain in scores(card, card)]
     facts = [
         about.get("notes"),
         source and f"Published figures: {source}.",
-        f"{run['selection_rule']} Training took {run['seconds'] / 60:.0f} minutes on {run['hardware']}: "
-        f"[recipe](../zoo/{name}/recipe.toml), [card](../zoo/{name}/card.json).",
-        f"Data: {about['credit']} {about['terms']}",
+        f"Training took {run['seconds'] / 60:.0f} minutes on {run['hardware']}: "
+        f"[recipe](../zoo/{name}/recipe.toml), [card](../zoo/{name}/README.md).",
     ]
-    bullets = "\n".join(f"- {fact}" for fact in facts if fact)
-    return f"## `{name}`\n\n{about['summary']}\n\n{table(['Test set', *columns], rows)}\n\n{bullets}"
+    return f"### `{name}`\n\n{about['summary']}\n\n{table(['Test set', *columns], rows)}\n\n{bullets(facts)}"
+
+
+def study(name: str) -> Any:
+    return read(f"tuning/{name}/results/study.json")
+
+
+def figure(cell: Cell | None) -> str:
+    if cell is None:
+        return ""
+    published = "" if cell.published is None else f" ({cell.published:.1f})"
+    if not (record := study(cell.study)):
+        return f"not run{published}"
+    arm = record["arms"][cell.arm]
+    found = {"mean": arm["gap"]} if cell.part == "gap" else (arm["domains"] | arm)[cell.part]
+    deviation = "" if found.get("deviation") is None else f" ± {100 * found['deviation']:.1f}"
+    return f"{100 * found['mean']:.1f}{deviation}{published}"
+
+
+def reproduction(paper: Table) -> str:
+    rows = [[title, *map(figure, cells)] for title, cells in paper.rows.items()]
+    facts: list[str | None] = [paper.differences]
+    for name in dict.fromkeys(cell.study for cells in paper.rows.values() for cell in cells if cell):
+        record = study(name)
+        has_verdict = record and any(difference["interval"] for difference in record["differences"])
+        verdict = f", on {', '.join(record['counted'])}: {record['verdict']}" if has_verdict else "."
+        facts.append(f"[`{name}`](../tuning/{name}/study.toml){verdict}")
+    return f"### {paper.title}\n\n{table(paper.columns, rows)}\n\n{bullets(facts)}"
 
 
 def pages() -> dict[Path, str]:
-    cards = [read(path.parent) for path in sorted(ROOT.glob("zoo/*/card.json"))]
+    cards = [read(path) for path in sorted(ROOT.glob("zoo/*/card.json"))]
     readme = (ROOT / "README.md").read_text(encoding="utf-8")
+    sections = [INTRODUCTION, *map(entry, cards), PAPERS, *map(reproduction, TABLES)]
     return {
         ROOT / "README.md": re.sub(r"(?s)(?<=<!-- zoo -->\n).*(?=<!-- /zoo -->)", overview(cards) + "\n", readme),
-        ROOT / "docs/results.md": "\n\n".join([INTRODUCTION, *map(section, cards)]) + "\n",
+        ROOT / "docs/results.md": "\n\n".join(sections) + "\n",
     }
 
 

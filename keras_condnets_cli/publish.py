@@ -23,15 +23,19 @@ def publish(
     limits: Annotated[str | None, _text("Where it should not be trusted.")] = None,
     credit: Annotated[str | None, _text("Who made the training data.")] = None,
     terms: Annotated[str | None, _text("The terms of the weights and of the training data.")] = None,
+    notes: Annotated[str | None, _text("What a reader of the scores should know.")] = None,
+    twin: Annotated[
+        str | None, typer.Option(metavar="RUN", help="A run without the method, whose scores go on the card.")
+    ] = None,
     overwrite: options.Overwrite = False,
 ) -> None:
     """Turn a run into an entry that others can load, with a readable model card. Uploads nothing."""
     texts = {"summary": summary, "intended_use": intended_use, "limits": limits, "credit": credit, "terms": terms}
-    about: dict[str, Any] = {key: text for key, text in texts.items() if text}
+    about: dict[str, Any] = {key: text for key, text in (texts | {"notes": notes}).items() if text}
     with library():
         import keras_condnets as kc
 
-        card = kc.zoo.card(kc.serving.publish(run, folder, name=name, overwrite=overwrite, **about))
+        card = kc.zoo.card(kc.serving.publish(run, folder, name=name, twin=twin, overwrite=overwrite, **about))
     say(f"Wrote {folder}. Read its README.md before you share it: it names your classes and domains.")
     if missing := [f"--{key.replace('_', '-')}" for key in texts if not card["about"].get(key)]:
         say(f"The card still lacks {', '.join(missing)}.")

@@ -5,7 +5,8 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 
 
-def test_the_tables_are_what_the_cards_give():
+def test_the_tables_are_what_the_records_give(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "docs")
     for path, text in runpy.run_path(ROOT / "docs/tables.py")["pages"]().items():
         assert path.read_text(encoding="utf-8") == text, "run: python docs/tables.py"
 

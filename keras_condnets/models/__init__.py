@@ -12,6 +12,7 @@ Every factory's model takes pixels in 0..255, at any size, and gives probabiliti
     metadata        Make the model conditional on these columns. See `conditionalize`, which has more options.
     modulate        "all", or only a U-Net's "encoder" or "decoder".
     direct          Modulate by the predicted metadata instead of the auxiliary network's features.
+    auxiliary       Its sizes, as `conditionalize` takes them. The paper's are `{"pool": 9, "hidden": 1024}`.
 """
 
 from collections.abc import Callable

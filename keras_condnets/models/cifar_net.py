@@ -1,6 +1,7 @@
 """The CIFAR-10 network of the NSL paper."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import keras
 from keras import layers
@@ -31,6 +32,7 @@ def cifar_net(
     metadata: Metadata | None = None,
     modulate: Modulate = "all",
     direct: bool = False,
+    auxiliary: Mapping[str, Any] | None = None,
 ) -> keras.Model:
     """Three 5x5 convolutions, each with overlapping pooling (Tasdizen et al., 5.2). See `models` for the arguments.
 
@@ -53,4 +55,4 @@ def cifar_net(
             x = similarity(x, neighborhood, parallel)
     x = layers.Dense(widths[-1], activation="relu", name="dense")(layers.Flatten(name="flatten")(x))
     model = keras.Model(image, classifier_head(x, num_classes), name="cifar_net")
-    return conditional_if(model, metadata, modulate, direct)
+    return conditional_if(model, metadata, modulate, direct, auxiliary)

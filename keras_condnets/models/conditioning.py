@@ -21,6 +21,7 @@ Metadata: TypeAlias = Mapping[str, Any]
 """For each column: a list of categories, a `(low, high)` tuple, or all of its training values."""
 Modulate: TypeAlias = Literal["all", "encoder", "decoder"]
 
+AUXILIARY_SIZES = ("hidden", "widths", "pool", "window")
 KINDS = {layers.BatchNormalization: "batch", layers.GroupNormalization: "group"}
 NORMALIZATIONS = (*KINDS, layers.LayerNormalization, ConditionalNormalization, ours.LocalContextNormalization)
 PREPROCESSING = (layers.Rescaling, layers.Normalization, layers.Resizing, ours.Described, ours.Resize, ours.PadToGrid)
@@ -73,12 +74,19 @@ def conditionalize(
 
 
 def conditional_if(
-    model: keras.Model, metadata: Metadata | None, modulate: Modulate, direct: bool, windowed: bool = True
+    model: keras.Model,
+    metadata: Metadata | None,
+    modulate: Modulate,
+    direct: bool,
+    auxiliary: Mapping[str, Any] | None,
+    windowed: bool = True,
 ) -> keras.Model:
     """How every factory ends. So a conditional model and its plain twin start from the same weights, seed for seed."""
     if metadata is None:
         return measured(model)
-    return conditionalize(model, metadata, modulate=modulate, direct=direct, windowed=windowed)
+    for key in (auxiliary or {}).keys() - AUXILIARY_SIZES:
+        raise unknown("size of the auxiliary network", key, AUXILIARY_SIZES)
+    return conditionalize(model, metadata, modulate=modulate, direct=direct, windowed=windowed, **auxiliary or {})
 
 
 def auxiliary_network(model: keras.Model) -> AuxiliaryNetwork:

@@ -1,5 +1,8 @@
 """The digit network of the NSL paper."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import keras
 from keras import layers
 
@@ -19,6 +22,7 @@ def digit_net(
     metadata: Metadata | None = None,
     modulate: Modulate = "all",
     direct: bool = False,
+    auxiliary: Mapping[str, Any] | None = None,
 ) -> keras.Model:
     """Two convolutions and three dense layers (Tasdizen et al., Figure 2). See `models` for the arguments.
 
@@ -39,4 +43,4 @@ def digit_net(
     x = layers.Dense(100, activation="relu", name="dense1")(x)
     x = layers.Dense(100, activation="relu", name="dense2")(x)
     model = keras.Model(image, classifier_head(x, num_classes), name="digit_net")
-    return conditional_if(model, metadata, modulate, direct)
+    return conditional_if(model, metadata, modulate, direct, auxiliary)

@@ -1,7 +1,7 @@
 """ResNet-18 and ResNet-50, with the layer names and padding of the weights that timm publishes."""
 
-from collections.abc import Callable
-from typing import Literal
+from collections.abc import Callable, Mapping
+from typing import Any, Literal
 
 import keras
 from keras import layers
@@ -40,6 +40,7 @@ def resnet(
     metadata: Metadata | None = None,
     modulate: Modulate = "all",
     direct: bool = False,
+    auxiliary: Mapping[str, Any] | None = None,
 ) -> keras.Model:
     """A residual network (He et al. 2016). See `models` for the shared arguments.
 
@@ -63,7 +64,7 @@ def resnet(
         model = imagenet.with_weights(model, weights, depth, channels, keep_head=(num_classes, stages) == (1000, 4))
         if neighborhood is not None:
             model = insert_similarity(model, "stem_pool", neighborhood)
-    return conditional_if(model, metadata, modulate, direct)
+    return conditional_if(model, metadata, modulate, direct, auxiliary)
 
 
 def resnet_features(

@@ -1,7 +1,7 @@
 """The U-Net, for segmentation and for detection."""
 
-from collections.abc import Sequence
-from typing import Literal
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
 
 import keras
 from keras import layers
@@ -46,6 +46,7 @@ def unet(
     metadata: Metadata | None = None,
     modulate: Modulate = "all",
     direct: bool = False,
+    auxiliary: Mapping[str, Any] | None = None,
 ) -> keras.Model:
     """A U-Net (Ronneberger et al. 2015) that answers at its input's size. See `models` for the shared arguments.
 
@@ -91,7 +92,7 @@ def unet(
     model = keras.Model(image, x, name="unet")
     if weights:
         model = imagenet.with_weights(model, weights, ENCODERS[str(encoder)], channels, keep_head=False)
-    return conditional_if(model, metadata, modulate, direct, windowed)
+    return conditional_if(model, metadata, modulate, direct, auxiliary, windowed)
 
 
 def _checked(widths: str | Sequence[int], encoder: str | None, weights: str | None) -> Sequence[int]:

@@ -1,5 +1,8 @@
 """VGG16, the Conditional Networks paper's classifier."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import keras
 from keras import layers
 
@@ -30,6 +33,7 @@ def vgg16(
     metadata: Metadata | None = None,
     modulate: Modulate = "all",
     direct: bool = False,
+    auxiliary: Mapping[str, Any] | None = None,
 ) -> keras.Model:
     """VGG16 with a normalisation layer after every convolution. See `models` for the arguments.
 
@@ -49,4 +53,4 @@ def vgg16(
         x = layers.Dense(64 * width, activation="relu", name=f"dense{i}")(x)
         x = layers.Dropout(0.5, name=f"dropout{i}")(x)
     model = keras.Model(image, classifier_head(x, num_classes), name="vgg16")
-    return conditional_if(model, metadata, modulate, direct)
+    return conditional_if(model, metadata, modulate, direct, auxiliary)

@@ -13,7 +13,8 @@ from keras_condnets.files import PathLike, refuse_to_overwrite, sha256, staged, 
 from keras_condnets.layers import Description
 from keras_condnets.serving.model_card import README, render_card
 from keras_condnets.training import Recipe
-from keras_condnets.zoo.cards import CARD, MODEL, RECIPE, About, verified_model
+from keras_condnets.training.settings import dotted
+from keras_condnets.zoo.cards import CARD, MODEL, RECIPE, About, Card, TwinRecord, verified_model
 from keras_condnets.zoo.remote import without_credentials
 
 _ROOT = r"~|[A-Za-z]:|\\\\[^\s\\]+|(?=/[^\s/]+/)"  # A home folder, a drive, a network share, or /
@@ -22,7 +23,13 @@ _PATH_IN_TEXT = re.compile(rf"""(?<![^\s("'=])(?:{_ROOT})(?:[/\\][^\s/\\]+)*[/\\
 
 
 def publish(
-    run: PathLike, folder: PathLike, *, name: str | None = None, overwrite: bool = False, **about: Unpack[About]
+    run: PathLike,
+    folder: PathLike,
+    *,
+    name: str | None = None,
+    twin: PathLike | None = None,
+    overwrite: bool = False,
+    **about: Unpack[About],
 ) -> Path:
     """Write a run's model, recipe and card into `folder`, with a readable `README.md`. Returns `folder`.
 
@@ -34,6 +41,7 @@ def publish(
 
     Args:
         name: By default, that of `folder`.
+        twin: A run of the same recipe without the method. The card sets its scores beside this run's.
         overwrite: Replace the entry's four files in a folder that is not empty. Other files stay.
         **about: `summary`, `credit`, `terms`, `intended_use`, `limits` or `notes`, in place of the recipe's.
     """
@@ -49,7 +57,11 @@ def publish(
 
     card["name"], card["about"] = name or folder.name, card["about"] | about
     settings = recipe.model_dump(mode="json", by_alias=True, exclude_none=True) | {"about": card["about"]}
-    public = _public_locations(recipe)
+    recipes = [recipe]
+    if twin is not None:
+        recipes.append(Recipe.read(zoo.locate(twin) / RECIPE))
+        card["twin"] = _twin_record(card, zoo.card(twin), *recipes)
+    public = _public_locations(recipes)
     card["run"]["started_from"] = card["run"]["started_from"].partition("?")[0]
     card, settings = _without_paths(card, public), _without_paths(settings, public)
 
@@ -68,10 +80,24 @@ def publish(
     return folder
 
 
-def _public_locations(recipe: Recipe) -> dict[str, str]:
-    """For each path and URL that a recipe reads, what to show: a variable for its folder, or no credentials."""
-    tables = filter(None, (recipe.data, recipe.data.unlabelled, *recipe.test))
-    locations = [*(table.source for table in tables), recipe.model.start]
+def _twin_record(card: Card, twin: Card, recipe: Recipe, twin_recipe: Recipe) -> TwinRecord:
+    facts = [(one["data"]["fingerprint"], one["data"]["examples"], one["scores"].keys()) for one in (card, twin)]
+    if facts[0] != facts[1]:
+        raise InputError(f"{twin['name']} is no twin: it was trained or tested on other data.")
+    own, other = (
+        dotted(one.model_dump(mode="json", by_alias=True, exclude_none=True, exclude={"about"}))
+        for one in (recipe, twin_recipe)
+    )
+    changes = {key: other.get(key) for key in own | other if own.get(key) != other.get(key)}
+    return TwinRecord(
+        changes=changes, validation=twin["validation"], scores=twin["scores"], pooled_test=twin["pooled_test"]
+    )
+
+
+def _public_locations(recipes: list[Recipe]) -> dict[str, str]:
+    """For each path and URL that the recipes read, what to show: a variable for its folder, or no credentials."""
+    tables = [table for recipe in recipes for table in (recipe.data, recipe.data.unlabelled, *recipe.test) if table]
+    locations = [*(table.source for table in tables), *(recipe.model.start for recipe in recipes)]
     public, folders = {}, dict[Any, int]()
     for location in filter(None, locations):
         path = PureWindowsPath(location) if PureWindowsPath(location).is_absolute() else PurePosixPath(location)

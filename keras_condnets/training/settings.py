@@ -51,6 +51,14 @@ class Settings(pydantic.BaseModel):
         return tomli_w.dumps(self.model_dump(mode="json", by_alias=True, exclude_none=True))
 
 
+def dotted(tables: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested tables as one, with keys such as `model.neighborhood`."""
+    flat: dict[str, Any] = {}
+    for key, value in tables.items():
+        flat |= dotted(value, f"{prefix}{key}.") if isinstance(value, Mapping) and value else {prefix + key: value}
+    return flat
+
+
 def _explain(root: type[pydantic.BaseModel], problem: Mapping[str, Any]) -> str:
     *tables, key = problem["loc"] or ("",)
     where = ".".join(map(str, (*tables, key)))

@@ -20,6 +20,7 @@ from keras_condnets.models import ARCHITECTURES
 from keras_condnets.training import Recipe
 from keras_condnets.training.plan import Plan
 from keras_condnets.training.recipe import expand
+from keras_condnets.training.settings import dotted
 from keras_condnets.zoo.cards import MODEL
 
 FORMAT, IDENTITY, LOCK = 1, "identity.json", ".lock"
@@ -57,14 +58,6 @@ def identity_of(recipe: Recipe, labelled: Sequence[Dataset], unlabelled: Dataset
         path = zoo.locate(expand(start))
         found["model.from"] = sha256(path / MODEL if path.is_dir() else path)
     return {"the data": state.hexdigest(), **found}
-
-
-def dotted(tables: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Nested tables as one, with keys such as `model.neighborhood`."""
-    flat: dict[str, Any] = {}
-    for key, value in tables.items():
-        flat |= dotted(value, f"{prefix}{key}.") if isinstance(value, Mapping) and value else {prefix + key: value}
-    return flat
 
 
 class Folder:

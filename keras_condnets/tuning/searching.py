@@ -20,7 +20,8 @@ from keras_condnets.files import PathLike
 from keras_condnets.training.monitor import Monitor
 from keras_condnets.training.recipe import RecipeLike
 from keras_condnets.training.record import hardware
-from keras_condnets.tuning.experiment import Folder, dotted, identity_of, is_watched
+from keras_condnets.training.settings import dotted
+from keras_condnets.tuning.experiment import Folder, identity_of, is_watched
 from keras_condnets.tuning.hypermodel import HyperModel
 from keras_condnets.tuning.leaderboard import PRODUCTS, TRIALS, Leaderboard
 from keras_condnets.tuning.oracles import as_trial, make_oracle

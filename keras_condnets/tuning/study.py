@@ -16,8 +16,8 @@ from keras_condnets.training.building import build_model
 from keras_condnets.training.exposure import domains_seen_before
 from keras_condnets.training.plan import Plan, make_plan, read_data
 from keras_condnets.training.recipe import Location, Names, TestData
-from keras_condnets.training.settings import Settings
-from keras_condnets.tuning.experiment import Experiment, dotted, source_domains
+from keras_condnets.training.settings import Settings, dotted
+from keras_condnets.tuning.experiment import Experiment, source_domains
 from keras_condnets.tuning.methods import CONDITIONINGS, PLAIN, UNCONDITIONAL_TWIN, Changes, Obstacles
 
 NEIGHBORHOOD, SEEDS_PER_TURN = 5, 1000

@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, NotRequired, TypeAlias
 
 import pydantic
 from typing_extensions import TypedDict
@@ -47,6 +47,16 @@ class RunRecord(TypedDict):
     history: list[dict[str, float | None]]
 
 
+class TwinRecord(TypedDict):
+    """A run on the same data that shows what the method is worth."""
+
+    changes: dict[str, Any]
+    """Where its recipe differs, by dotted key. `None` stands for a key that it leaves out."""
+    validation: Scores
+    scores: dict[str, Scores]
+    pooled_test: Scores
+
+
 class Card(TypedDict):
     format: int
     name: str
@@ -61,6 +71,7 @@ class Card(TypedDict):
     scores: dict[str, Scores]
     """By test domain. None of it took part in training or selection."""
     pooled_test: Scores
+    twin: NotRequired[TwinRecord]
     data: DataRecord
     run: RunRecord
     sha256: dict[str, str]

@@ -41,6 +41,18 @@ def test_a_published_run_loads_and_its_card_can_be_read(run, tmp_path):
     assert "## Terms\n\nCC BY 4.0\n" in page
 
 
+def test_a_twin_on_the_same_data_puts_its_scores_on_the_card(run, tmp_path):
+    edit(run, {"model.from": "/home/alice/secret/start.keras"})
+    entry = kc.serving.publish("digits_nsl", tmp_path / "entry", twin=run)
+    card, plain = kc.zoo.card(entry), kc.zoo.card("digits_plain")
+    assert card["twin"]["changes"] == {"model.from": "$DATA/start.keras", "model.neighborhood": None}
+    scores = (100 * one["scores"]["mnist_m"]["accuracy"] for one in (card, plain))
+    assert "| mnist_m | {:.1f} | {:.1f} |".format(*scores) in (entry / "README.md").read_text()
+    with pytest.raises(kc.InputError, match="other data"):
+        kc.serving.publish("vessels_nsl", tmp_path / "other", twin=run)
+    assert not (tmp_path / "other").exists()
+
+
 def test_no_local_path_or_credential_is_published(run, tmp_path):
     locations = {
         "data.source": "/home/alice/Secret Study/train.csv",

@@ -1,3 +1,5 @@
+"""Fixtures that write made-up image files and datasets."""
+
 import gzip
 
 import numpy as np
