@@ -117,8 +117,8 @@ TABLES = [
         },
         "Other data, so compare only the order of the rows: 10 megapixels from seven places in place of Inria's 4,500 "
         "from five, and six other places to test on. The U-Net has a quarter of the widths and one level fewer, and "
-        'takes 400 steps. Group statistics and the condition are windowed. The paper\'s "Cond." is read as the encoder, '
-        "and its row without metadata as CGN.",
+        "takes 400 steps. Group statistics and the condition are windowed. The paper's `Cond.` is read as the "
+        "encoder, and its row without metadata as CGN.",
     ),
     Table(
         "Conditional Networks, Table 3: lymphocytes",

@@ -45,8 +45,8 @@ much shorter than the papers', and each table says what else differs. The verdic
 keras-condnets compare tuning/nsl_mnist/study.toml --out tuning/nsl_mnist/results
 ```
 
-[`tuning/full_size`](../tuning/full_size) has studies at the papers' own size, for those who hold Inria, TCGA-TILs or the
-Cell Tracking Challenge. **They have not been run**, except for a few steps on made-up files."""
+[`tuning/full_size`](../tuning/full_size) has studies at the papers' own size, for those who hold Inria, TCGA-TILs or
+the Cell Tracking Challenge. **They have not been run**, except for a few steps on made-up files."""
 
 
 def read(path: str | Path) -> Any:

@@ -84,9 +84,11 @@ class Sampler:
         if not self.task.dense:
             return image, target, (0.5, 0.5)
         # A window may hang over the edge by its margin, or the pixels near an edge would never be in a crop.
-        # A detector has to learn what lies beyond the edge too.
-        crop = self.task.description.input_size or self.side
-        margin = (self.side - (crop // 4 if self.task.name == "detection" else crop)) // 2
+        inside = self.task.description.input_size or self.side
+        if self.task.name == "detection":
+            # Objects that the edge cuts are the hardest to place, so on each axis a quarter of the crops straddle it.
+            inside, place = inside // 3, np.clip((8 * place - 1) / 6, 0, 1 - 1e-9)
+        margin = (self.side - inside) // 2
         window, padding, centre = [], [], []
         for length, fraction in zip(image.shape[:2], place, strict=True):
             start = math.floor(fraction * (length + 2 * margin - self.side + 1)) - margin
