@@ -83,7 +83,12 @@ def _parts_of_run(
         )
     except InputError:
         splits = None
-    if splits is None or (then.fingerprint(), splits.rule) != (record["fingerprint"], record["split_rule"]):
+    # A run adds to its rule whatever it finds about its starting weights and further tests.
+    if (
+        splits is None
+        or then.fingerprint() != record["fingerprint"]
+        or not record["split_rule"].startswith(splits.rule)
+    ):
         return None, [
             "The model was trained on this data, but the run's split cannot be found again in it. "
             "Scores may include images that it was trained on."

@@ -52,6 +52,14 @@ def test_the_validation_rows_are_found_again_in_a_moved_copy_read_with_other_col
     assert "was validated on" in report["warnings"][0]
 
 
+def test_the_split_of_a_run_that_carries_on_from_another_is_found_too(run, folder, tmp_path):
+    changes = {"model": {"from": run.path, "conditional": False}, "data.split_seed": 1}
+    second = kc.train(run.path / "recipe.toml", tmp_path / "second", changes=changes, verbose=False)
+    assert "starting weights" in second.card["data"]["split_rule"]
+    report = kc.evaluate(second, folder / "own.csv", resamples=0)
+    assert (list(report["domains"]), report["warnings"]) == (["c"], [])
+
+
 def test_a_filter_on_the_runs_data_does_not_hide_its_training_rows(run, folder):
     report = kc.evaluate(run, folder / "own.csv", changes={"data.where.label": "dark"}, split="all", resamples=0)
     assert f"Of these 36 images, the model was trained on {run.card['data']['examples']['train'] // 2} " in str(report)

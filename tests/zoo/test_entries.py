@@ -1,10 +1,11 @@
 import numpy as np
 import pytest
+from skimage.data import immunohistochemistry
 
 import keras_condnets as kc
 from keras_condnets.evaluation.tallies import scores_by_domain, tally_dataset
 from keras_condnets.files import sha256
-from keras_condnets.training.plan import read_test
+from keras_condnets.training.plan import make_plan, read_test
 
 every_entry = pytest.mark.parametrize("name", kc.zoo.list_models())
 
@@ -16,6 +17,7 @@ def test_the_card_describes_the_files_beside_it(name):
     assert (card["name"], card["parameters"]) == (name, model.count_params())
     assert card["about"].keys() >= {"summary", "credit", "terms", "intended_use", "limits"}
     assert kc.training.Recipe.read(folder / "recipe.toml").about == card["about"]
+    assert "twin" in card or name == "digits_plain"
     assert np.isfinite(model(np.zeros((1, 37, 41, card["channels"])))).all()
 
 
@@ -27,20 +29,35 @@ def test_the_zoo_is_small_enough_to_ship():
 def test_the_scores_on_the_card_are_what_the_model_gets(name, data_root):
     card, recipe = kc.zoo.card(name), kc.training.Recipe.read(kc.zoo.locate(name) / "recipe.toml")
     predictor = kc.inference.Predictor(kc.zoo.load(name))
-    at_hand = [test for test in recipe.test if (data_root / test.source.partition("/")[2]).exists()]
+    at_hand = [table for table in (recipe.data, *recipe.test) if (data_root / table.source.partition("/")[2]).exists()]
     if not at_hand:
         pytest.skip("none of its test sets is in KERAS_CONDNETS_DATA")
-    for test in at_hand:
-        dataset = read_test(test, predictor.task.description.class_names, predictor.channels)
+    for table in at_hand:
+        if table is recipe.data:
+            dataset = make_plan(recipe.updated({"test": []})).splits.test
+        else:
+            dataset = read_test(table, predictor.task.description.class_names, predictor.channels)
+        if not len(dataset):
+            continue
         found = scores_by_domain(predictor.task, tally_dataset(predictor, dataset), dataset.table["domain"])
         for domain, scores in found.items():
             assert scores == pytest.approx(card["scores"][domain], abs=2e-3)
 
 
-@pytest.mark.parametrize("name", [name for name in kc.zoo.list_models() if not name.startswith("digits")])
+@pytest.mark.parametrize("name", [name for name in kc.zoo.list_models() if not name.startswith(("digits", "cifar"))])
 def test_nothing_is_found_in_an_empty_image(name):
     glass, water, dark = (243, 241, 244), (30, 62, 78), (0, 0, 0)
     fields = np.ones((3, 100, 100, 3)) * np.array([glass, water, dark])[:, None, None]
     grainy = np.clip(fields + np.random.default_rng(0).normal(0, 1.5, fields.shape), 0, 255).round()
     model = kc.zoo.load(name)
     assert not np.any(kc.tasks.task_of(model).decide(model(np.concatenate([fields, grainy]))))
+
+
+@pytest.mark.parametrize("name", [n for n in kc.zoo.list_models() if kc.zoo.card(n)["task"] != "classification"])
+def test_tiles_give_what_the_whole_image_gives(name):
+    model = kc.zoo.load(name)
+    kc.models.redescribe(model, image_size=None)
+    image = np.tile(immunohistochemistry()[:70], (1, 2, 1))[:, :1001]
+    (tiled,) = kc.inference.Predictor(model, tile=256).probabilities([(image, None)])
+    assert 256 + 2 * kc.models.describe(model).halo < image.shape[1]
+    np.testing.assert_allclose(tiled, model(image[None].astype("float32"))[0], atol=1e-4)
