@@ -31,18 +31,19 @@ def shell(*arguments: object) -> None:
 
 def latency() -> Rows:
     yield ["What", "ms"]
+    long: dict[str, Callable[[], object]] = {}
     runs = {
         "`keras-condnets --help`": lambda: shell("--help"),
         "`keras-condnets list`": lambda: shell("list"),
     }
-    for name, side in ((CLASSIFIER, 28), (SEGMENTER, 128)):
+    for name, side in ((CLASSIFIER, 28), (SEGMENTER, 584)):
         runs[f"`kc.zoo.load`, `{name}`"] = functools.partial(kc.zoo.load, name)
         saved = tf.saved_model.load(str(kc.serving.export(name, next(FRESH))))
-        for batch in (1, 64):
+        for batch, times in ((1, runs), (64, long if name == SEGMENTER else runs)):
             images = tf.constant(random.uniform(0, 255, (batch, side, side, 3)), "float32")
             label = f"SavedModel of `{name}`, {batch} x {side} x {side}"
-            runs[label] = lambda saved=saved, images=images: saved.signatures["serving_default"](images)
-    for what, taken in milliseconds(runs, rounds=3).items():
+            times[label] = lambda saved=saved, images=images: saved.signatures["serving_default"](images)
+    for what, taken in (milliseconds(runs, rounds=3) | milliseconds(long, rounds=1)).items():
         yield [what, f"{taken:.1f}"]
 
 

@@ -15,11 +15,11 @@ from keras_condnets.errors import InputError, unknown
 from keras_condnets.evaluation.reading import Origin, inherited_options, read_for, with_metadata_domains
 from keras_condnets.evaluation.turns import in_turns
 from keras_condnets.files import PathLike
+from keras_condnets.inference.resampling import at_size
 from keras_condnets.models.description import all_layers
 from keras_condnets.models.rewriting import graph_of, is_graph
 from keras_condnets.ops.types import Tensor
 from keras_condnets.tasks import Task, task_of
-from keras_condnets.tasks.scale import resample
 from keras_condnets.tasks.task import Array
 
 BATCH_SIZE, PATCH = 32, 128
@@ -149,6 +149,6 @@ def _chosen_patches(task: Task, dataset: Dataset, side: int | None, limit: int, 
 def _patches(task: Task, dataset: Dataset, corners: Array, side: int | None) -> Iterator[Array]:
     for row, places in groupby(corners.tolist(), lambda corner: corner[0]):
         image = dataset.image(row)
-        image = np.asarray(resample(image, task.working_size(image.shape[:2], dataset.table["pixel_size"][row])))
+        image = at_size(image, task.working_size(image.shape[:2], dataset.table["pixel_size"][row])).astype(np.float32)
         for _, top, left in places:
             yield image[top:, left:][:side, :side]

@@ -10,7 +10,7 @@ from keras_condnets import zoo
 from keras_condnets.errors import InputError
 from keras_condnets.inference import nodata
 from keras_condnets.inference.networks import Network, as_network, bytes_per_pixel
-from keras_condnets.inference.resampling import has_nodata, resampled
+from keras_condnets.inference.resampling import at_size, has_nodata, resampled
 from keras_condnets.inference.steps import Step, run
 from keras_condnets.inference.tiling import Flip, Tiling, choose_tiling
 from keras_condnets.inference.windows import Reader, Window, area, grown, hull, size_of, whole, within
@@ -105,10 +105,10 @@ class Predictor:
 
     def _steps(self, image: Array, pixel_size: float | None, take: Callable[[Array], None]) -> Iterator[Step]:
         size = self.task.working_size(image.shape[:2], pixel_size)
-        read = resampled(image.__getitem__, image.shape[:2], size)
         if not self.task.dense:
-            yield self.classify([read(whole(size))], lambda rows: take(rows[0]))
+            yield self.classify([at_size(image, size)], lambda rows: take(rows[0]))
             return
+        read = resampled(image.__getitem__, image.shape[:2], size)
         self.check_scale(pixel_size)
         result, remaining = np.empty((*size, self.task.classes), np.float32), area(whole(size))
 

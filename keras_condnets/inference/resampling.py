@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from scipy.sparse import csr_array
 
-from keras_condnets.inference.windows import Reader, Window, blocks, size_of, spans_of, window_of, within
+from keras_condnets.inference.windows import Reader, Window, blocks, size_of, spans_of, whole, window_of, within
 from keras_condnets.tasks.scale import Size
 from keras_condnets.tasks.task import Array
 
@@ -45,6 +45,11 @@ def resampled(read: Reader, size: Size, new_size: Size) -> Reader:
         return values
 
     return read_window
+
+
+def at_size(image: Array, size: Size) -> Array:
+    """A whole HWC image at `size`. For small images this is several times quicker than a call into the backend."""
+    return resampled(image.__getitem__, image.shape[:2], size)(whole(size))
 
 
 def has_nodata(values: Array) -> bool:

@@ -38,13 +38,17 @@ def _color(x: Tensor, strength: float, draw: Draws) -> Tensor:
     gamma, saturation, contrast = (draw.around_zero(strength) for _ in range(3))
     gain = draw.around_zero(strength / 2) + draw.around_zero(strength / 3, x.shape[-1])
     x = tf.exp(tf.math.log(tf.maximum(x, 1e-4)) * tf.exp(gamma))
-    return _mix(x, _mean(x), 1 + saturation, tf.exp(contrast), tf.exp(gain))
+    mix = _fused_mix if tf.inside_function() else _mix  # Outside a graph, shapes vary, and each would be compiled.
+    return mix(x, _mean(x), 1 + saturation, tf.exp(contrast), tf.exp(gain))
 
 
-@tf.function(jit_compile=True, autograph=False)  # Unfused, each step would be a slow broadcast over a few channels.
 def _mix(x: Tensor, mean: Tensor, saturation: Tensor, contrast: Tensor, gain: Tensor) -> Tensor:
     grey = tf.add_n(tf.split(x, x.shape[-1], axis=-1)) / x.shape[-1]
     return (mean + (grey + (x - grey) * saturation - mean) * contrast) * gain
+
+
+_fused_mix = tf.function(_mix, jit_compile=True, autograph=False)
+"""Unfused, each step is a slow broadcast over a few channels."""
 
 
 def _mean(x: Tensor) -> Tensor:

@@ -6,8 +6,9 @@ import math
 import numpy as np
 
 from keras_condnets.data import Dataset
+from keras_condnets.inference.resampling import at_size
 from keras_condnets.tasks import IGNORE, Task
-from keras_condnets.tasks.scale import Size, resample
+from keras_condnets.tasks.scale import Size
 from keras_condnets.tasks.task import Array
 
 MEMORY = 4 * 2**30
@@ -78,7 +79,7 @@ class Sampler:
         image, working = self.dataset.image(row), self._sizes[row]
         size = image.shape[:2]
         target = self.task.encode(self.dataset.target(row), size, working) if self.labelled else np.zeros(())
-        return image if size == working else np.asarray(resample(image, working)), target
+        return at_size(image, working), target
 
     def _crop(self, image: Array, target: Array, place: Array) -> tuple[Array, Array, tuple[float, float]]:
         if not self.task.dense:

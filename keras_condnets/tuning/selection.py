@@ -15,7 +15,7 @@ from keras_condnets.errors import InputError, unknown
 from keras_condnets.evaluation.tallies import scores_by_domain, tally_dataset
 from keras_condnets.evaluation.wording import words
 from keras_condnets.inference import Predictor
-from keras_condnets.tasks.scale import resample
+from keras_condnets.inference.resampling import at_size
 from keras_condnets.tasks.task import Array, Task
 from keras_condnets.training.appearance import restyle
 from keras_condnets.training.draws import Draws
@@ -114,7 +114,7 @@ def _restyled_scores(predictor: Predictor, dataset: Dataset, style: Augment) -> 
 def restyled(dataset: Dataset, task: Task, style: Augment) -> Iterator[Array]:
     """The images at working scale, each with a look drawn from `style`. Every call gives the same ones."""
     images = (
-        np.asarray(resample(image := dataset.image(i), task.working_size(image.shape[:2], pixel_size)))
+        at_size(image := dataset.image(i), task.working_size(image.shape[:2], pixel_size))
         for i, pixel_size in enumerate(dataset.table["pixel_size"])
     )
     done = 0
@@ -123,5 +123,5 @@ def restyled(dataset: Dataset, task: Task, style: Augment) -> Iterator[Array]:
         while batch := list(islice(alike, max(1, STYLE_PIXELS // side**2))):
             squares = np.pad(batch, [(0, 0), (0, side - height), (0, side - width), (0, 0)], "symmetric")
             draw = Draws(STYLE_SEED, tf.constant(done, "int64"), len(batch))
-            yield from restyle(tf.constant(squares), style, draw).numpy()[:, :height, :width]
+            yield from restyle(tf.cast(squares, "float32"), style, draw).numpy()[:, :height, :width]
             done += len(batch)
