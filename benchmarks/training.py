@@ -21,6 +21,7 @@ SCENES = {
     "mask": random.random((20, 256, 256)) > 0.5,
 }
 CONDITIONAL, GROUP = {"data.metadata": "ward"}, {"model.normalization": "group"}
+SETTINGS = {"plain, XLA": {"training.xla": True}, "plain, bfloat16": {"training.precision": "bfloat16"}}
 IMAGE_WIDE = {"model.options.windowed": False}
 
 # Each family's first case is the plain model to which the others are compared.
@@ -63,10 +64,10 @@ def steps(arrays: dict, changes: dict) -> tuple[Callable[[], object], Callable[[
 
 def rows() -> Iterator[list[str]]:
     for family, (arrays, shared, cases) in FAMILIES.items():
-        built = {case: steps(arrays, shared | changes) for case, changes in cases.items()}
+        built = {case: steps(arrays, shared | changes) for case, changes in (cases | SETTINGS).items()}
         runs = {case: in_memory for case, (in_memory, _) in built.items()} | {"piped": built["plain"][1]}
         # Turns are long enough for the pipeline's prefetched batches to be used up.
-        times = milliseconds(runs, rounds=5, turn=0.8)
+        times = milliseconds(runs, rounds=4, turn=0.8)
         for case, time in times.items():
             name = "plain, through the input pipeline" if case == "piped" else case
             yield [family, name, f"{time:.1f}", f"{time / times['plain']:.2f}x"]
