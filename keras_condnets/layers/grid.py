@@ -27,7 +27,8 @@ class PadToGrid(keras.layers.Layer):
         if self.frame:
             frame = 0 if training else self.frame
             sides = [(frame, frame + (self.grid - side % self.grid) % self.grid) for side in ops.shape(images)[1:3]]
-            return ops.pad(images, [(0, 0), *sides, (0, 0)])
+            framed = ops.pad(images, [(0, 0), *sides, (0, 0)])
+            return ops.reshape(framed, (*ops.shape(framed)[:3], images.shape[3]))  # LiteRT forgets the channels.
         for axis in (1, 2):
             side = ops.shape(images)[axis]
             if not isinstance(side, int) or side % self.grid:

@@ -187,11 +187,14 @@ def run_litert(version, images):
 
 
 @pytest.mark.parametrize(("format", "run"), [("onnx", run_onnx), ("litert", run_litert)])
-def test_other_formats_match_keras_at_any_size(exported, tmp_path, format, run):
-    model, images = exported("classifier")[0], np.random.default_rng(1).uniform(0, 255, (3, 21, 50, 3)).astype("f4")
+@pytest.mark.parametrize("name", ["classifier", "detector"])
+def test_other_formats_match_keras_at_any_size(exported, tmp_path, name, format, run):
+    model = exported(name)[0]
+    images = np.random.default_rng(1).uniform(0, 255, (3, 21, 50, model.inputs[0].shape[-1])).astype("f4")
     version = kc.serving.export(model, tmp_path, format=format)
     np.testing.assert_allclose(run(version, images), model(images), atol=1e-4)
-    assert json.loads((version / "assets.extra/manifest.json").read_text())["description"]["threshold"] == 0.01
+    manifest = json.loads((version / "assets.extra/manifest.json").read_text())
+    assert manifest["description"]["threshold"] == kc.models.describe(model).threshold != 0.5
 
 
 @pytest.mark.parametrize("format", ["onnx", "litert"])
