@@ -131,4 +131,13 @@ TABLES = [
         "metadata in place of the cancer type. VGG16 has an eighth of its widths, and trains for eight epochs at 64 "
         "px. The paper has no unconditional VGG16 in its table, and does not say which statistics it uses.",
     ),
+    Table(
+        "Conditioning from ImageNet weights: lymphocytes",
+        ["AUC", "BRCA-M2C, test patients", "MoNuSAC, unseen organs"],
+        {
+            arm: [Cell("til_conditional", arm, part) for part in ("brca_m2c_test", "monusac")]
+            for arm in ("plain", "CBN")
+        },
+        "Not in the paper. This is the network of `til_conditional`, at a higher learning rate and for longer.",
+    ),
 ]

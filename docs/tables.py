@@ -38,7 +38,8 @@ machine that other jobs shared."""
 PAPERS = """## The papers
 
 Each cell has our mean and standard deviation over three seeds, and then the paper's figure in brackets. Schedules are
-much shorter than the papers', and each table says what else differs. The verdicts are those of
+much shorter than the papers', and each table says what else differs. A cell marked "not run" has a study file and no
+record yet. The verdicts are those of
 [`compare`](compare.md#the-verdict). To run a study again:
 
 ```sh
