@@ -10,8 +10,6 @@ import keras
 import pytest
 from hypothesis import HealthCheck, settings
 
-pytest_plugins = ["tests.files"]
-
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=25, suppress_health_check=list(HealthCheck)
 )

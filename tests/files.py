@@ -4,6 +4,7 @@ import gzip
 
 import numpy as np
 import pytest
+import rasterio
 from PIL import Image
 
 
@@ -33,7 +34,6 @@ def save(tmp_path):
 @pytest.fixture
 def save_raster(tmp_path):
     """Writes an HWC array through GDAL. With `corner`, it is a map with pixels of `step` units."""
-    import rasterio  # The JAX environment, which loads this file too, has none.
 
     def write(name, samples, corner=None, step=1.0, crs="EPSG:32633", driver="GTiff", **profile):
         path = tmp_path / name

@@ -1,6 +1,8 @@
 import numpy as np
 import pytest
 
+from tests.files import noise, publish, save, save_raster  # noqa: F401
+
 
 def _patches(path, **replaced):
     """Upright and lying stripes in noise, from four sites that each have their own tint."""
