@@ -7,8 +7,7 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 from keras_condnets.data.pixels import adapt_channels
-from keras_condnets.inference.resampling import resampled
-from keras_condnets.inference.windows import whole
+from keras_condnets.inference.resampling import at_size
 from keras_condnets.tasks import IGNORE, Task
 from keras_condnets.tasks.detection import move_points
 from keras_condnets.tasks.scale import Size, fit_side
@@ -50,7 +49,7 @@ def overlay(image: Array, answer: Any, task: Task, side: int | None = None) -> I
     """
     size = image.shape[:2]
     shown = fitted(size, side) if side else size
-    pixels = resampled(image.__getitem__, size, shown)(whole(shown))
+    pixels = at_size(image, shown)
     if answer is None or not task.dense:
         return picture(pixels)
     if task.name == "detection":
