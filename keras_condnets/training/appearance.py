@@ -8,6 +8,7 @@ from keras_condnets.training.recipe import Augment
 
 DEEPEST_STACK = 4
 FAINTEST = 1 / 20
+FEWEST_PHOTONS, MOST_PHOTONS = 5, 500
 
 
 def restyle(images: Tensor, augment: Augment, draw: Draws) -> Tensor:
@@ -18,6 +19,7 @@ def restyle(images: Tensor, augment: Augment, draw: Draws) -> Tensor:
         (_invert, augment.invert),
         (_color, augment.color),
         (_blur, augment.blur),
+        (_speckle, augment.speckle),
         (_noise, augment.noise),
         (_fade, augment.fade),
     ):
@@ -43,12 +45,16 @@ def _color(x: Tensor, strength: float, draw: Draws) -> Tensor:
 
 
 def _mix(x: Tensor, mean: Tensor, saturation: Tensor, contrast: Tensor, gain: Tensor) -> Tensor:
-    grey = tf.add_n(tf.split(x, x.shape[-1], axis=-1)) / x.shape[-1]
+    grey = _grey(x)
     return (mean + (grey + (x - grey) * saturation - mean) * contrast) * gain
 
 
 _fused_mix = tf.function(_mix, jit_compile=True, autograph=False)
 """Unfused, each step is a slow broadcast over a few channels."""
+
+
+def _grey(x: Tensor) -> Tensor:
+    return tf.add_n(tf.split(x, x.shape[-1], axis=-1)) / x.shape[-1]
 
 
 def _mean(x: Tensor) -> Tensor:
@@ -63,6 +69,18 @@ def _invert(x: Tensor, probability: float, draw: Draws) -> Tensor:
 def _noise(x: Tensor, strength: float, draw: Draws) -> Tensor:
     """The images of a batch share one pattern, at different strengths: drawing it is most of the work."""
     return x + draw.normal(x.shape[1:]) * tf.nn.relu(draw.around_zero(strength / 4))
+
+
+def _speckle(x: Tensor, probability: float, draw: Draws) -> Tensor:
+    """Shot noise, whose variance grows with the light. The channels share it, so a grey image stays grey."""
+    fine = draw.normal((1, *x.shape[1:3], 1))
+    coarse, grain = 3 * tf.nn.avg_pool2d(draw.normal(fine.shape), 3, 1, "SAME"), draw.between(0, 1)
+    pattern = fine * tf.sqrt(1 - grain) + coarse * tf.sqrt(grain)
+    grey = _grey(x)
+    light = grey - tf.reduce_min(grey, (1, 2), keepdims=True)
+    photons = FEWEST_PHOTONS * (MOST_PHOTONS / FEWEST_PHOTONS) ** draw.between(0, 1)
+    per_photon = tf.reduce_max(light, (1, 2), keepdims=True) / photons
+    return x + pattern * tf.sqrt(light * per_photon) * tf.cast(draw.chance(probability), "float32")
 
 
 def _fade(x: Tensor, probability: float, draw: Draws) -> Tensor:

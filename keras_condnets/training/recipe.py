@@ -119,6 +119,7 @@ class Augment(Settings):
     invert: Share = 0
     random_convolution: Share = 0
     blur: Share = 0
+    speckle: Share = 0
     noise: Share = 0
     fade: Share = 0
     blank: Share = 0

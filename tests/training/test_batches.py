@@ -106,6 +106,17 @@ def test_a_faded_image_keeps_its_mean_and_has_whole_levels():
     np.testing.assert_allclose(faded, faded.round(), atol=1e-3)
 
 
+def test_speckle_has_the_variance_of_counted_photons():
+    images = np.repeat(np.float32([20, 40, 100]), 128)[None, :, None, None] + np.zeros((32, 1, 128, 3), "float32")
+    noise = appearance.restyle(tf.constant(images), Augment(speckle=1), draws(32)).numpy() - images
+    dark, dim, bright = (band.var(axis=(1, 2, 3)) for band in np.split(noise, 3, axis=1))
+    np.testing.assert_allclose(dark, 0, atol=1e-6)
+    np.testing.assert_allclose(bright / dim, 80 / 20, rtol=0.15)
+    photons = 80**2 / bright
+    assert 4.5 < photons.min() < 15 < 150 < photons.max() < 550
+    np.testing.assert_array_equal(noise[..., 0], noise[..., 2])
+
+
 def test_a_detector_is_shown_black_beyond_the_edge_whatever_the_style(discs):
     settings = {"data": {"source": discs / "points.csv"}, "model": {"input_size": 32}, "augment": {"invert": 0.5}}
     plan = make_plan(Recipe.parse(settings))
@@ -116,7 +127,7 @@ def test_a_detector_is_shown_black_beyond_the_edge_whatever_the_style(discs):
 
 
 @pytest.mark.parametrize("channels", [1, 3, 5])
-@pytest.mark.parametrize("key", ["color", "invert", "random_convolution", "blur", "noise", "fade"])
+@pytest.mark.parametrize("key", ["color", "invert", "random_convolution", "blur", "speckle", "noise", "fade"])
 def test_restyling_changes_each_image_by_itself_and_stays_in_range(key, channels):
     images = np.random.default_rng(0).uniform(0, 255, (8, 12, 12, channels)).astype("float32")
     others_black = images * (np.arange(8) < 4)[:, None, None, None].astype("float32")
