@@ -72,10 +72,12 @@ def options_in(table: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def inherited_options(model: keras.Model, origin: Origin | None, source: PathLike) -> dict[str, Any]:
-    """What carries over from the recipe. A model without one still knows its bands and value range."""
+    """What carries over from the recipe. A model without one still knows how its files were read."""
     if origin:
         return origin.options_for(source)
-    return {key: list(value) for key in ("bands", "value_range") if (value := getattr(describe(model), key))}
+    known = describe(model)
+    options = {key: list(value) for key in ("bands", "value_range") if (value := getattr(known, key))}
+    return options | ({"appearance": {"kind": known.preprocessing}} if known.preprocessing else {})
 
 
 def read_for(

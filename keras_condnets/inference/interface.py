@@ -84,6 +84,7 @@ def predict(
         raise InputError(f"Only a classifier maps patches, and this model is for {predictor.task.name}.")
     given = value_range and (float(value_range[0]), float(value_range[1]))
     trained = predictor.task.description
+    trained.require_raw_images()
     reading = Reading(predictor.channels, metres, tuple(bands or trained.bands or ()), given, trained.value_range)
 
     folder = None

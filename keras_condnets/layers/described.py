@@ -28,6 +28,7 @@ class Description:
         point_radius: In pixels at working scale: how near two detections may be, and a match to its true point.
         bands: The bands of a file, counted from 1, that the model was trained on, if they were chosen.
         value_range: The values of a file that stood for black and white in training, if they were given.
+        preprocessing: What was done to every training image, such as "equalized". Only evaluation does it again.
     """
 
     task: TaskName
@@ -41,6 +42,7 @@ class Description:
     point_radius: int = 5
     bands: tuple[int, ...] | None = None
     value_range: tuple[float, float] | None = None
+    preprocessing: str | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "class_names", tuple(map(str, self.class_names)))
@@ -55,6 +57,14 @@ class Description:
         for name in ("input_size", "image_size", "pixel_size", "point_radius"):
             if (value := getattr(self, name)) is not None and not value > 0:
                 raise InputError(f"`{name}` must be positive. Received: {value}")
+
+    def require_raw_images(self) -> None:
+        """Raise unless the model is for images as they come. Preprocessing looks at a whole image, and not a tile."""
+        if self.preprocessing:
+            raise InputError(
+                f"This model was trained on {self.preprocessing} images, and would answer wrongly for others. Train it "
+                "without data.appearance, on files that you have preprocessed if you wish."
+            )
 
 
 def numbered(count: int) -> tuple[str, ...]:

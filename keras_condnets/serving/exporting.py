@@ -116,6 +116,7 @@ def _manifest(model: keras.Model, max_pixels: int | None) -> Manifest:
     if max_pixels is not None and max_pixels < height * width:
         raise InputError(f"`max_pixels` must allow the {width} x {height} warm-up image. Received: {max_pixels}")
     task = task_of(model)
+    task.description.require_raw_images()
     digest = hashlib.sha256(repr(task.description).encode())
     for variable in model.weights:
         digest.update(variable.numpy().tobytes())

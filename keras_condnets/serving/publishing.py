@@ -56,7 +56,7 @@ def publish(
     model, card, recipe = verified_model(source), zoo.card(source), Recipe.read(source / RECIPE)
 
     card["name"], card["about"] = name or folder.name, card["about"] | about
-    settings = recipe.model_dump(mode="json", by_alias=True, exclude_none=True) | {"about": card["about"]}
+    settings = recipe.tables() | {"about": card["about"]}
     recipes = [recipe]
     if twin is not None:
         recipes.append(Recipe.read(zoo.locate(twin) / RECIPE))
@@ -84,10 +84,7 @@ def _twin_record(card: Card, twin: Card, recipe: Recipe, twin_recipe: Recipe) ->
     facts = [(one["data"]["fingerprint"], one["data"]["examples"], one["scores"].keys()) for one in (card, twin)]
     if facts[0] != facts[1]:
         raise InputError(f"{twin['name']} is no twin: it was trained or tested on other data.")
-    own, other = (
-        dotted(one.model_dump(mode="json", by_alias=True, exclude_none=True, exclude={"about"}))
-        for one in (recipe, twin_recipe)
-    )
+    own, other = (dotted(one.tables(exclude={"about"})) for one in (recipe, twin_recipe))
     changes = {key: other.get(key) for key in own | other if own.get(key) != other.get(key)}
     return TwinRecord(
         changes=changes, validation=twin["validation"], scores=twin["scores"], pooled_test=twin["pooled_test"]

@@ -20,7 +20,7 @@ CHECKPOINT, IDENTITY = "checkpoint.npz", "identity.txt"
 
 def identity_of(plan: Plan, model: keras.Model) -> str:
     """A digest of all that decides a run: the recipe, the first weights, and which examples play which part."""
-    state = hashlib.sha256(plan.recipe.to_toml().encode())
+    state = hashlib.sha256(repr(plan.recipe.choices()).encode())
     for weight in model.get_weights():
         state.update(weight.tobytes())
     for part in (*plan.splits[:3], *plan.tests, *([] if plan.unlabelled is None else [plan.unlabelled])):

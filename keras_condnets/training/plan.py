@@ -174,7 +174,9 @@ def _settle_model(recipe: Recipe, train: Dataset) -> tuple[Recipe, Description]:
         include={"input_size", "image_size", "pixel_size", "point_radius"}, exclude_none=True
     )
     reading = recipe.data.model_dump(include={"bands", "value_range"})
-    return recipe, Description(train.task, train.class_names, **scale, **reading)
+    appearance = recipe.data.appearance
+    preprocessing = appearance.kind if appearance and appearance.is_preprocessing else None
+    return recipe, Description(train.task, train.class_names, **scale, **reading, preprocessing=preprocessing)
 
 
 def _settle_training(recipe: Recipe, task: Task, train: Dataset) -> Recipe:

@@ -47,8 +47,16 @@ class Settings(pydantic.BaseModel):
             table[last] = value
         return self.parse(content)
 
+    def tables(self, **options: Any) -> dict[str, Any]:
+        """As a file holds them. The `options` are pydantic's."""
+        return self.model_dump(mode="json", by_alias=True, exclude_none=True, **options)
+
+    def choices(self, **options: Any) -> dict[str, Any]:
+        """What differs from the defaults, by dotted key. It stays the same when a release adds a key."""
+        return dotted(self.tables(exclude_defaults=True, **options))
+
     def to_toml(self) -> str:
-        return tomli_w.dumps(self.model_dump(mode="json", by_alias=True, exclude_none=True))
+        return tomli_w.dumps(self.tables())
 
 
 def dotted(tables: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

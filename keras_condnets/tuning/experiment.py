@@ -20,7 +20,6 @@ from keras_condnets.models import ARCHITECTURES
 from keras_condnets.training import Recipe
 from keras_condnets.training.plan import Plan
 from keras_condnets.training.recipe import expand
-from keras_condnets.training.settings import dotted
 from keras_condnets.zoo.cards import MODEL
 
 FORMAT, IDENTITY, LOCK = 1, "identity.json", ".lock"
@@ -52,8 +51,7 @@ def identity_of(recipe: Recipe, labelled: Sequence[Dataset], unlabelled: Dataset
         metadata = pd.DataFrame(part.metadata(recipe.data.metadata))
         table = pd.concat([part.table[["domain", "split", "group", "pixel_size"]], metadata], axis=1)
         state.update((part.fingerprint() + table.to_csv(lineterminator="\n")).encode())
-    places: Any = {"about": True, "test": True, "data": {"source", "unlabelled"}}
-    found = dotted(recipe.model_dump(mode="json", by_alias=True, exclude_none=True, exclude=places))
+    found = recipe.choices(exclude={"about": True, "test": True, "data": {"source", "unlabelled"}})
     if (start := recipe.model.start) and start not in ARCHITECTURES:
         path = zoo.locate(expand(start))
         found["model.from"] = sha256(path / MODEL if path.is_dir() else path)

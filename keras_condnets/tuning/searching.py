@@ -83,7 +83,7 @@ def tune(
 
 def _identity(hypermodel: HyperModel) -> dict[str, Any]:
     plan, table = hypermodel.selection.plain, hypermodel.search.search
-    settings = table.model_dump(mode="json", include={"algorithm", "seeds", "styles"})
+    settings = table.tables(include={"algorithm", "seeds"}) | table.choices(include={"styles"})
     settings |= {"select": str(hypermodel.selection)} | {
         one.name: list(one.values) for one in hypermodel.space.dimensions
     }

@@ -14,6 +14,7 @@ from keras_condnets.training.plan import make_plan
 from keras_condnets.training.step import Step
 
 TINY = {"model.from": "cifar_net", "model.options.widths": [4]}
+EQUALISED = {"appearance": kc.data.Appearance(kind="equalized")}
 
 
 def objective_and_batch(recipe):
@@ -107,3 +108,16 @@ def test_bfloat16_steps_leave_a_trained_float32_model(recipe, tmp_path):
     run = kc.train(recipe, tmp_path / "run", verbose=False)
     assert {layer.compute_dtype for layer in run.model.layers} == {"float32"}
     assert run.card["validation"]["auc"] > 0.95
+
+
+def test_a_model_of_equalised_images_is_never_given_others(recipe, tmp_path):
+    run = kc.train(recipe, tmp_path / "run", changes=TINY | {"data.appearance": "equalized", "training.epochs": 1})
+    file, source = tmp_path / "run" / "model.keras", recipe.data.source
+    for use in (lambda: kc.predict(file, np.zeros((8, 8))), lambda: kc.serving.export(file, tmp_path / "served")):
+        with pytest.raises(kc.InputError, match="trained on equalized images"):
+            use()
+    dataset, _ = kc.evaluation.reading.read_for(run.model, None, source, {})
+    np.testing.assert_array_equal(
+        dataset.image(0), kc.data.load(source, recipe.data.model_copy(update=EQUALISED)).image(0)
+    )
+    assert not np.array_equal(dataset.image(0), kc.data.load(source, recipe.data).image(0))

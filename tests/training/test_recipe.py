@@ -55,3 +55,15 @@ def test_a_folder_does_not_stand_in_for_an_architecture(recipe, tmp_path, monkey
     (tmp_path / "digit_net").mkdir()
     monkeypatch.chdir(tmp_path)
     assert make_plan(recipe).recipe.model.start == "digit_net"
+
+
+def test_a_key_that_a_later_release_adds_leaves_a_run_the_same():
+    class LaterAugment(kc.training.recipe.Augment):
+        fog: float = 0
+
+    class Later(Recipe):
+        augment: LaterAugment
+
+    content = {"data": {"source": "mnist"}, "augment": {"blur": 0.5, "noise": 0}}
+    assert Later.parse(content).choices() == {"data.source": "mnist", "augment.blur": 0.5}
+    assert Later.parse(content).choices() == Recipe.parse(content).choices()

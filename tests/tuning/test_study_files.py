@@ -5,7 +5,6 @@ import numpy as np
 import pytest
 
 import keras_condnets as kc
-from keras_condnets.training.settings import dotted
 from keras_condnets.tuning.study import Design, Study
 
 TUNING = Path(__file__).parents[2] / "tuning"
@@ -14,10 +13,9 @@ TUNING = Path(__file__).parents[2] / "tuning"
 @pytest.mark.parametrize("record", sorted(TUNING.glob("*/results/study.json")), ids=lambda path: path.parts[-3])
 def test_a_record_is_of_the_study_file_beside_it(record):
     study, found = Study.read(record.parents[1] / "study.toml"), json.loads(record.read_bytes())
-    settings = dotted(study.recipe.model_dump(mode="json", by_alias=True, exclude_none=True, exclude={"test"}))
+    settings = study.recipe.choices(exclude={"test": True, "data": {"source"}})
     recorded = json.loads(record.with_name("identity.json").read_bytes())
-    assert settings.keys() - recorded.keys() <= {"about", "data.source"}
-    assert {key: recorded.get(key, value) for key, value in settings.items()} == settings
+    assert recorded == settings | {"format": 1, "kind": "study", "the data": recorded["the data"]}
     assert [run["arm"] for run in found["runs"]] == list(study.study.arms) * study.study.seeds
 
 
