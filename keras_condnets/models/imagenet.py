@@ -7,7 +7,7 @@ from pathlib import Path
 
 import keras
 
-from keras_condnets.errors import InputError, import_extra, unknown
+from keras_condnets.errors import InputError, import_extra
 from keras_condnets.models.adapt import adapt
 from keras_condnets.models.description import redescribe
 
@@ -23,10 +23,15 @@ TORCH_NAMES = {
 
 
 def with_weights(model: keras.Model, weights: str, depth: int, channels: int, keep_head: bool) -> keras.Model:
-    """Fill in every ResNet layer of a three-channel `model`, then fit it to `channels`. A missing weight fails."""
-    if weights != "imagenet":
-        raise unknown("weights", weights, ["imagenet"])
-    file = _download(f"timm/resnet{depth}.a1_in1k", "model.safetensors")
+    """Fill in every ResNet layer of a three-channel `model`, then fit it to `channels`. A missing weight fails.
+
+    `"imagenet"` is torchvision's weights. timm's own score higher on ImageNet, and transfer less well.
+    """
+    family = f"timm/resnet{depth}."
+    repository = f"{family}tv_in1k" if weights == "imagenet" else weights
+    if not repository.startswith(family):
+        raise InputError(f"Expected `weights` as 'imagenet' or a name such as '{family}a1_in1k'. Received: {weights}")
+    file = _download(repository, "model.safetensors")
     tensors = import_extra("safetensors.numpy", "hub").load_file(file)
     sources = {layer: layer.name.replace("_", ".") for layer in model.layers if RESNET_LAYER.fullmatch(layer.name)}
     for layer, source in (sources | ({model.get_layer("head"): "fc"} if keep_head else {})).items():
@@ -36,6 +41,11 @@ def with_weights(model: keras.Model, weights: str, depth: int, channels: int, ke
     if keep_head:
         redescribe(model, class_names=_class_names())
     return model if channels == 3 else adapt(model, channels=channels)
+
+
+def resnet_variables(model: keras.Model) -> list[keras.Variable]:
+    """Those of the layers that `with_weights` fills in, with the modulation of any that have become conditional."""
+    return [variable for layer in model.layers if RESNET_LAYER.fullmatch(layer.name) for variable in layer.weights]
 
 
 def _class_names() -> list[str]:

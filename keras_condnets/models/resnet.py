@@ -27,7 +27,7 @@ def resnet(
     num_classes: int = 1000,
     *,
     depth: Literal[18, 50] = 18,
-    weights: Literal["imagenet"] | None = None,
+    weights: str | None = None,
     channels: int = 3,
     input_size: int = 224,
     width: int = 64,
@@ -45,8 +45,9 @@ def resnet(
     """A residual network (He et al. 2016). See `models` for the shared arguments.
 
     Args:
-        weights: `"imagenet"` downloads them from Hugging Face. NSL is then added beside the stem's features, as by
-            `insert_similarity`, because the trained layers need those. With 1000 classes the head is kept too.
+        weights: `"imagenet"`, or others of timm's for this ResNet, such as `"timm/resnet18.a1_in1k"`. They come from
+            Hugging Face. NSL is then added beside the stem's features, as by `insert_similarity`, because the trained
+            layers need those. With 1000 classes the head is kept too.
         width: The channels of the first stage.
         stages: Use only the first so many of the four stages.
         stem_stride: 1 replaces the 7x7 convolution and the pooling by a 3x3 convolution, for images of about 32 px.

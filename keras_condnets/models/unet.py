@@ -37,7 +37,7 @@ def unet(
     input_size: int | None = None,
     widths: str | Sequence[int] = "small",
     encoder: Literal["resnet18", "resnet50"] | None = None,
-    weights: Literal["imagenet"] | None = None,
+    weights: str | None = None,
     windowed: bool = True,
     neighborhood: int | None = None,
     parallel: bool | None = None,
@@ -55,7 +55,7 @@ def unet(
         input_size: The side of the training crops. It is only recorded: the model takes any size.
         widths: The channels at each level, or `"original"`, `"amll"`, `"small"` or `"tiny"`.
         encoder: Below the first level, use a ResNet's stem and as many of its stages as `widths` has room for.
-        weights: `"imagenet"` downloads that encoder's weights from Hugging Face.
+        weights: That encoder's, as for `resnet`.
         windowed: Take NSL's mean, group statistics and the condition over windows, so that tiles, crops and whole
             images agree. `False` takes them over the whole image, as the papers do.
     """

@@ -62,6 +62,12 @@ class Plan:
         return self.epochs * self.steps_per_epoch
 
     @property
+    def starts_from_imagenet(self) -> bool:
+        model = self.recipe.model
+        preset = getattr(ARCHITECTURES.get(str(model.start)), "keywords", {})
+        return bool((preset | model.options).get("weights"))
+
+    @property
     def metric(self) -> str:
         return _settled(self.recipe.training.metric)
 
@@ -187,7 +193,6 @@ def _settle_training(recipe: Recipe, task: Task, train: Dataset) -> Recipe:
         raise unknown(f"{task.name} metric", wanted.metric, task.rankings)
     batch_size = wanted.batch_size or (8 if task.dense else 32)
     steps = wanted.steps_per_epoch or math.ceil(crops_per_example(working_sizes(train, task), task).sum() / batch_size)
-    # timm's ImageNet weights are large, and hardly move at the lower rate that suits other trained models.
     fine_tuning = start not in ARCHITECTURES and not recipe.model.freeze
     defaults = {
         "batch_size": batch_size,

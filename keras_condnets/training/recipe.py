@@ -92,6 +92,7 @@ class Training(Settings):
     batch_size: PositiveInt | None = None
     optimizer: Literal["adamw", "sgd"] = "adamw"
     learning_rate: PositiveFloat | None = None
+    pretrained_rate: Share = 0.1
     weight_decay: NonNegativeFloat = 0.01
     schedule: Literal["cosine", "exponential", "step", "constant"] = "cosine"
     loss: str | None = None
@@ -100,6 +101,7 @@ class Training(Settings):
     alpha: NonNegativeFloat = 0.8
     adversarial: NonNegativeFloat = 1.0
     consistency: NonNegativeFloat = 0
+    freeze_statistics: Share = 0
     average: Share = 0
     metric: str | None = None
     select: Literal["validation", "worst_domain", "last"] = "validation"

@@ -1,18 +1,24 @@
 """The training step: the same one on one device and on many machines, where Keras's own `fit` does not run."""
 
 import math
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from typing import NamedTuple
 
 import keras
 import tensorflow as tf
 
 from keras_condnets.errors import InputError
+from keras_condnets.models import imagenet
+from keras_condnets.models.description import all_layers
 from keras_condnets.models.precision import with_policy
 from keras_condnets.ops.types import Tensor
 from keras_condnets.training.batches import Batch
 from keras_condnets.training.cluster import Cluster
 from keras_condnets.training.objective import Objective
 from keras_condnets.training.plan import Plan
+from keras_condnets.training.recipe import Training
 
 WARM_UP = 0.05
 SCHEDULES: dict[str, Callable[[float], float]] = {
@@ -22,6 +28,37 @@ SCHEDULES: dict[str, Callable[[float], float]] = {
     "constant": lambda done: 1,
 }
 """The learning rate's factor, by the share of the run that is done."""
+
+
+class _Group(NamedTuple):
+    """Variables that learn at one share of the learning rate. A Keras optimizer has one rate for all of its own."""
+
+    share: float
+    variables: list[keras.Variable]
+    optimizer: keras.Optimizer
+
+
+def _optimizer(settings: Training, variables: list[keras.Variable]) -> keras.Optimizer:
+    if settings.optimizer == "sgd":
+        optimizer = keras.optimizers.SGD(momentum=0.9, weight_decay=settings.weight_decay or None)
+    else:
+        optimizer = keras.optimizers.AdamW(weight_decay=settings.weight_decay)
+    optimizer.exclude_from_weight_decay([variable for variable in variables if variable.ndim < 2])
+    optimizer.build(variables)
+    return optimizer
+
+
+@contextmanager
+def _moving_statistics(model: keras.Model) -> Iterator[None]:
+    """Within this, batch normalisation works as at inference. Keras ties that to whether the layer is trainable."""
+    layers = [layer for layer in all_layers(model) if layer.trainable and hasattr(layer, "moving_mean")]
+    for layer in layers:
+        layer.trainable = False
+    try:
+        yield
+    finally:
+        for layer in layers:
+            layer.trainable = True
 
 
 class Step:
@@ -34,13 +71,12 @@ class Step:
         self.plan, self.cluster, self.model = plan, cluster, cluster.mirror(model)
         with cluster.strategy.scope():
             self.objective = Objective(self.model, plan)
-            self.trained = [variable for part in self.objective.parts for variable in part.trainable_weights]
-            if settings.optimizer == "sgd":
-                self.optimizer = keras.optimizers.SGD(momentum=0.9, weight_decay=settings.weight_decay or None)
-            else:
-                self.optimizer = keras.optimizers.AdamW(weight_decay=settings.weight_decay)
-            self.optimizer.exclude_from_weight_decay([variable for variable in self.trained if variable.ndim < 2])
-            self.optimizer.build(self.trained)
+            trained = [variable for part in self.objective.parts for variable in part.trainable_weights]
+            pretrained = set(map(id, imagenet.resnet_variables(self.model) if plan.starts_from_imagenet else []))
+            by_share: dict[float, list[keras.Variable]] = defaultdict(list)
+            for variable in trained:
+                by_share[settings.pretrained_rate if id(variable) in pretrained else 1].append(variable)
+            self.groups = [_Group(share, group, _optimizer(settings, group)) for share, group in by_share.items()]
         # XLA's convolutions are slower than oneDNN's on a CPU, and it cannot compile across replicas.
         xla = bool(tf.config.list_physical_devices("GPU")) if settings.xla is None else settings.xla
         self._run = tf.function(self._everywhere, jit_compile=xla and cluster.replicas == 1, autograph=False)
@@ -48,20 +84,24 @@ class Step:
     @property
     def variables(self) -> list[keras.Variable]:
         """Everything that changes from step to step."""
-        return [*(variable for part in self.objective.parts for variable in part.variables), *self.optimizer.variables]
+        holders = (*self.objective.parts, *(group.optimizer for group in self.groups))
+        return [variable for holder in holders for variable in holder.variables]
 
     def __call__(self, batch: Batch, step: int) -> dict[str, float]:
         """Learn from one batch, and return the terms of its loss."""
         settings, done = self.plan.recipe.training, (step + 0.5) / self.plan.steps
         rate = (settings.learning_rate or 0) * SCHEDULES[settings.schedule](done)
-        terms = self._run(batch, tf.constant([rate, done], "float32"))
+        terms = self._run(batch, tf.constant([rate, done], "float32"), done > 1 - settings.freeze_statistics)
         return {name: float(term) for name, term in terms.items()}
 
-    def _everywhere(self, batch: Batch, rate_and_progress: Tensor) -> dict[str, Tensor]:
+    def _everywhere(self, batch: Batch, rate_and_progress: Tensor, frozen: bool) -> dict[str, Tensor]:
         rate, progress = tf.unstack(rate_and_progress)
-        self.optimizer.learning_rate = rate
+        for group in self.groups:
+            group.optimizer.learning_rate = rate * group.share
         strategy = self.cluster.strategy
-        return dict(strategy.experimental_local_results(strategy.run(self._on_replica, args=(batch, progress)))[0])
+        with _moving_statistics(self.model) if frozen else nullcontext():
+            terms = strategy.run(self._on_replica, args=(batch, progress))
+        return dict(strategy.experimental_local_results(terms)[0])
 
     def _on_replica(self, batch: Batch, progress: Tensor) -> dict[str, Tensor]:
         replicas = self.cluster.replicas
@@ -72,6 +112,7 @@ class Step:
             terms = self.objective(batch, progress)
             # Every replica computes the whole batch's loss, and the optimizer adds up their gradients.
             share = terms["loss"] / replicas
-        gradients = tape.gradient(share, self.trained, unconnected_gradients="zero")
-        self.optimizer.apply(gradients, self.trained)
+        gradients = tape.gradient(share, [group.variables for group in self.groups], unconnected_gradients="zero")
+        for group, its_gradients in zip(self.groups, gradients, strict=True):
+            group.optimizer.apply(its_gradients, group.variables)
         return terms

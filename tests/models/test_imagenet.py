@@ -5,11 +5,17 @@ import skimage.data
 import keras_condnets as kc
 
 pytestmark = pytest.mark.huggingface
+TIMM = "timm/resnet18.a1_in1k"
 
 
-@pytest.mark.parametrize("depth", [18, 50])
-def test_the_resnets_name_real_photographs(depth):
-    model = kc.models.resnet(depth=depth, weights="imagenet")
+@pytest.mark.parametrize(("depth", "weights"), [(18, "imagenet"), (18, TIMM), (50, "timm/resnet50.a1_in1k")])
+def test_the_resnets_name_real_photographs(depth, weights):
+    try:
+        model = kc.models.resnet(depth=depth, weights=weights)
+    except kc.InputError as error:
+        if weights == "imagenet" and "Cannot download" in str(error):
+            pytest.skip("this mirror of Hugging Face lacks torchvision's weights")
+        raise
     names = kc.models.describe(model).class_names
     assert "cat" in names[np.argmax(model(skimage.data.chelsea()[None]))]
     assert names[np.argmax(model(skimage.data.coffee()[None]))] == "espresso"
@@ -17,13 +23,13 @@ def test_the_resnets_name_real_photographs(depth):
 
 def test_methods_and_new_bands_leave_the_pretrained_answer_as_it_was():
     photo = skimage.data.coffee()[None]
-    plain = kc.models.resnet(weights="imagenet")
-    both = kc.models.resnet(weights="imagenet", channels=4, neighborhood=5, metadata={"site": [1, 2]})
+    plain = kc.models.resnet(weights=TIMM)
+    both = kc.models.resnet(weights=TIMM, channels=4, neighborhood=5, metadata={"site": [1, 2]})
     np.testing.assert_allclose(both(np.concatenate([photo, photo[..., :1]], -1)), plain(photo), atol=1e-5)
 
 
 def test_a_unet_starts_from_the_same_encoder():
-    unet = kc.models.unet(widths=(4, 4, 4), encoder="resnet18", weights="imagenet")
-    resnet = kc.models.resnet(2, weights="imagenet", stages=2)
+    unet = kc.models.unet(widths=(4, 4, 4), encoder="resnet18", weights=TIMM)
+    resnet = kc.models.resnet(2, weights=TIMM, stages=2)
     for name in ("conv1", "layer2_0_downsample_1", "layer2_1_conv2"):
         np.testing.assert_array_equal(unet.get_layer(name).weights[-1], resnet.get_layer(name).weights[-1])

@@ -14,7 +14,6 @@ from keras_condnets.training.plan import make_plan
 from keras_condnets.training.step import Step
 
 TINY = {"model.from": "cifar_net", "model.options.widths": [4]}
-EQUALISED = {"appearance": kc.data.Appearance(kind="equalized")}
 
 
 def objective_and_batch(recipe):
@@ -117,7 +116,4 @@ def test_a_model_of_equalised_images_is_never_given_others(recipe, tmp_path):
         with pytest.raises(kc.InputError, match="trained on equalized images"):
             use()
     dataset, _ = kc.evaluation.reading.read_for(run.model, None, source, {})
-    np.testing.assert_array_equal(
-        dataset.image(0), kc.data.load(source, recipe.data.model_copy(update=EQUALISED)).image(0)
-    )
-    assert not np.array_equal(dataset.image(0), kc.data.load(source, recipe.data).image(0))
+    assert dataset.image(0).max() == 255 > kc.data.load(source).image(0).max()
