@@ -68,7 +68,7 @@ def verdict(table: Table, found: Sequence[Difference]) -> tuple[str | None, str]
     better, worse = ([one for one in main if one.finding == finding] for finding in ("better", "worse"))
     if len(worse) == len(main):
         return baseline, f"{baseline} wins: every other arm is worse. The nearest, {main[0].arm}, has {main[0]}."
-    losers = f" Worse than {baseline}: {', '.join(one.arm for one in worse)}." if worse else ""
+    losers = f" Worse than {baseline}: {'; '.join(one.arm for one in worse)}." if worse else ""
     if not better:
         advice = "One seed gives no measure of the noise." if table[baseline].shape[1] == 1 else "More seeds may tell."
         near = next(one for one in main if one not in worse)
