@@ -69,7 +69,7 @@ class _Adversary(keras.Layer):
     """The loss of telling source features from target features, whose gradient teaches the model to prevent it."""
 
     def __init__(self, channels: int) -> None:
-        super().__init__()
+        super().__init__(name="adversary")  # The class's own name is no valid scope in a graph.
         self.reversal = GradientReversal()
         self.judge = keras.Sequential([keras.Input((channels,)), layers.Dense(100, "relu"), layers.Dense(1)])
         self.built = True

@@ -66,5 +66,5 @@ def compare(
 
 def _announce(design: Design, runs: int) -> str:
     turns = f" x {counted(len(design.turns), 'held-out domain')}" if design.turns[0] else ""
-    arms, seeds = f"{len(design.arms)} arms ({', '.join(design.arms)})", counted(design.study.study.seeds, "seed")
+    arms, seeds = f"{len(design.arms)} arms ({'; '.join(design.arms)})", counted(design.study.study.seeds, "seed")
     return f"{runs} runs: {arms}{turns} x {seeds}, of {counted(design.plain.epochs, 'epoch')} each."

@@ -117,3 +117,14 @@ def test_a_model_of_equalised_images_is_never_given_others(recipe, tmp_path):
             use()
     dataset, _ = kc.evaluation.reading.read_for(run.model, None, source, {})
     assert dataset.image(0).max() == 255 > kc.data.load(source).image(0).max()
+
+
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+def test_a_run_with_every_term_of_the_loss_learns(recipe, stripes, tmp_path, precision):
+    (target := tmp_path / "target").mkdir()
+    for i in range(2, 30, 3):
+        Image.open(stripes.with_name(f"{i}.png")).save(target / f"{i}.png")
+    changes = {"data.unlabelled": target, "data.metadata": "site", "training.consistency": 1}
+    run = kc.train(recipe, tmp_path / "run", changes=changes | {"training.precision": precision}, verbose=False)
+    assert run.card["run"]["history"][-1].keys() >= {"task", "metadata", "consistency", "adversary"}
+    assert run.card["validation"]["auc"] > 0.95

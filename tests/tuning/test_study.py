@@ -109,7 +109,7 @@ def test_the_command_reports_its_runs_resumes_and_flags_seen_domains(tiny, patch
 
     result = CliRunner().invoke(app, ["compare", str(tmp_path / "study.toml"), "--out", str(out), "--seeds", "2"])
     assert result.exit_code == 0, result.output
-    assert result.stderr.startswith("4 runs: 2 arms (plain, group) x 1 held-out domain x 2 seeds")
+    assert result.stderr.startswith("4 runs: 2 arms (plain; group) x 1 held-out domain x 2 seeds")
     assert [path.stat().st_mtime_ns for path in first] == list(first.values())
     record, page = json.loads((out / "study.json").read_text()), (out / "study.html").read_text()
     assert result.stdout.splitlines()[-1] == record["verdict"]
