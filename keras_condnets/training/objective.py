@@ -75,7 +75,9 @@ class _Adversary(keras.Layer):
         self.built = True
 
     def call(self, source: Tensor, target: Tensor, strength: Tensor) -> Tensor:
-        features = ops.reshape(ops.concatenate([source, target]), (-1, source.shape[-1]))
+        features = ops.cast(ops.reshape(ops.concatenate([source, target]), (-1, source.shape[-1])), "float32")
+        # Otherwise the model defeats the judge by making its features ever larger, and not more alike.
+        features *= ops.rsqrt(ops.mean(features**2, axis=-1, keepdims=True) + 1e-4)
         as_source, as_target = ops.split(self.judge(self.reversal(features, strength=strength)), 2)
         errors = ops.cast(ops.softplus(as_source) + ops.softplus(-as_target), "float32") / 2
         return losses.weighted_mean(errors, ops.ones_like(errors))

@@ -99,7 +99,7 @@ class Training(Settings):
     balance_classes: Share | None = None
     balance_domains: Share = 0
     alpha: NonNegativeFloat = 0.8
-    adversarial: NonNegativeFloat = 1.0
+    adversarial: NonNegativeFloat = 0.1
     consistency: NonNegativeFloat = 0
     freeze_statistics: Share = 0
     average: Share = 0
