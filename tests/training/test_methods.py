@@ -124,7 +124,9 @@ def test_a_run_with_every_term_of_the_loss_learns(recipe, stripes, tmp_path, pre
     (target := tmp_path / "target").mkdir()
     for i in range(2, 30, 3):
         Image.open(stripes.with_name(f"{i}.png")).save(target / f"{i}.png")
-    changes = {"data.unlabelled": target, "data.metadata": "site", "training.consistency": 1}
+    changes = {"data.unlabelled": target, "data.metadata": "site", "training.consistency": 1, "training.epochs": 8}
     run = kc.train(recipe, tmp_path / "run", changes=changes | {"training.precision": precision}, verbose=False)
-    assert run.card["run"]["history"][-1].keys() >= {"task", "metadata", "consistency", "adversary"}
+    last = run.card["run"]["history"][-1]
+    assert last.keys() >= {"metadata", "consistency", "adversary"}
+    assert last["task"] < 0.9 * np.log(2)
     assert run.card["validation"]["auc"] > 0.95
