@@ -18,6 +18,7 @@ class Table:
     columns: list[str]
     rows: dict[str, list[Cell | None]]
     differences: str
+    finding: str
 
 
 def digits(source: str, target: str, published: list[float]) -> list[Cell | None]:
@@ -68,9 +69,12 @@ TABLES = [
         {f"{source} to {target}": digits(source, target, figures) for (source, target), figures in DIGITS.items()},
         "Two epochs in place of 20, with AdamW in place of SGD for SVHN and the adversarial columns. Those columns "
         "have one seed, 1800 steps of 32 labelled and 32 unlabelled images, and 20,000 target images to draw from. "
+        "The reversal has a strength of 0.1, on normalised features. Four such settings were scored on MNIST-m. "
         "SVHN's test set is its first 10,000 images, and its training set was cut again from the full photographs. "
         "The paper leaves parts of MNIST-p, -s and -v open, so [ours](datasets.md#digit-variants) are not the same "
         "images.",
+        "NSL's gains appear as in the paper, except on MNIST-s without the adversary. The plain adversarial network "
+        "did not learn SVHN itself in these few steps, so its figure on MNIST says nothing.",
     ),
     Table(
         "NSL, section 5.2: the parallel stream",
@@ -80,6 +84,8 @@ TABLES = [
             for arm, (cifar, m) in STREAMS.items()
         },
         "Two epochs in place of 20, and AdamW for CIFAR-10.",
+        "As in the paper, NSL alone costs accuracy on CIFAR-10, and the parallel stream wins it back. The further gain "
+        "of 2.5 points does not appear.",
     ),
     Table(
         "NSL, Table 2: vessels",
@@ -93,6 +99,8 @@ TABLES = [
         "A U-Net with an eighth of the widths and one level fewer, for 600 steps on 64 px crops. NSL takes its mean "
         "over a window. Scores are inside the field of view, and the threshold comes from the source. The paper does "
         "not say how it halves STARE.",
+        "The paper's gain does not appear at this size: from DRIVE to STARE, NSL is behind in every seed. Here it "
+        "compares 8 features, and in the paper 64.",
     ),
     Table(
         "NSL, Table 3: cells",
@@ -104,6 +112,7 @@ TABLES = [
         "Other data, so compare only the order of the rows: the paper's figures are for GOWT1 and HeLa of the Cell "
         "Tracking Challenge, each trained on a second sequence of its own. Here the same small U-Net as for vessels "
         "is trained on one experiment of the 2018 Data Science Bowl, with zoom, and tested on two others.",
+        "Seeds differ more than the rows do, so this neither confirms the paper nor contradicts it.",
     ),
     Table(
         "Conditional Networks, Tables 1 and 2: buildings",
@@ -119,6 +128,7 @@ TABLES = [
         "from five, and six other places to test on. The U-Net has a quarter of the widths and one level fewer, and "
         "takes 400 steps. Group statistics and the condition are windowed. The paper's `Cond.` is read as the "
         "encoder, and its row without metadata as CGN.",
+        "Every row is within noise of BN.",
     ),
     Table(
         "Conditional Networks, Table 3: lymphocytes",
@@ -130,6 +140,8 @@ TABLES = [
         "Other data, so compare only the order of the rows: 1,200 patches in place of 86,154, with the hospital as "
         "metadata in place of the cancer type. VGG16 has an eighth of its widths, and trains for eight epochs at 64 "
         "px. The paper has no unconditional VGG16 in its table, and does not say which statistics it uses.",
+        "CBN equals BN. The rows with group or local statistics have hardly begun to learn on this schedule. Among "
+        "them, CGN does better without the metadata loss, which is the reverse of the paper.",
     ),
     Table(
         "Conditioning from ImageNet weights: lymphocytes",
@@ -138,6 +150,7 @@ TABLES = [
             arm: [Cell("til_conditional", arm, part) for part in ("brca_m2c_test", "monusac")]
             for arm in ("plain", "CBN")
         },
-        "Not in the paper. This is the network of `til_conditional`, at a higher learning rate and for longer.",
+        "Not in the paper. This is the recipe of `til_conditional` and of its twin.",
+        "Conditioning gains nothing.",
     ),
 ]

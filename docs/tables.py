@@ -38,8 +38,7 @@ machine that other jobs shared."""
 PAPERS = """## The papers
 
 Each cell has our mean and standard deviation over three seeds, and then the paper's figure in brackets. Schedules are
-much shorter than the papers', and each table says what else differs. A cell marked "not run" has a study file and no
-record yet. The verdicts are those of
+much shorter than the papers', and each table says what else differs. The verdicts are those of
 [`compare`](compare.md#the-verdict). To run a study again:
 
 ```sh
@@ -51,8 +50,7 @@ the Cell Tracking Challenge. **They have not been run**, except for a few steps 
 
 
 def read(path: str | Path) -> Any:
-    """`None` for a run that has not been made."""
-    return json.loads((ROOT / path).read_bytes()) if (ROOT / path).exists() else None
+    return json.loads((ROOT / path).read_bytes())
 
 
 def table(header: list[str], rows: list[list[str]]) -> str:
@@ -106,9 +104,7 @@ def figure(cell: Cell | None) -> str:
     if cell is None:
         return ""
     published = "" if cell.published is None else f" ({cell.published:.1f})"
-    if not (record := study(cell.study)):
-        return f"not run{published}"
-    arm = record["arms"][cell.arm]
+    arm = study(cell.study)["arms"][cell.arm]
     found = {"mean": arm["gap"]} if cell.part == "gap" else (arm["domains"] | arm)[cell.part]
     deviation = "" if found.get("deviation") is None else f" ± {100 * found['deviation']:.1f}"
     return f"{100 * found['mean']:.1f}{deviation}{published}"
@@ -116,10 +112,10 @@ def figure(cell: Cell | None) -> str:
 
 def reproduction(paper: Table) -> str:
     rows = [[title, *map(figure, cells)] for title, cells in paper.rows.items()]
-    facts: list[str | None] = [paper.differences]
+    facts: list[str | None] = [paper.finding, paper.differences]
     for name in dict.fromkeys(cell.study for cells in paper.rows.values() for cell in cells if cell):
         record = study(name)
-        has_verdict = record and any(difference["interval"] for difference in record["differences"])
+        has_verdict = any(difference["interval"] for difference in record["differences"])
         verdict = f", on {', '.join(record['counted'])}: {record['verdict']}" if has_verdict else "."
         facts.append(f"[`{name}`](../tuning/{name}/study.toml){verdict}")
     return f"### {paper.title}\n\n{table(paper.columns, rows)}\n\n{bullets(facts)}"
