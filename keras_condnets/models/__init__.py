@@ -41,6 +41,7 @@ ARCHITECTURES: dict[str, Callable[..., keras.Model]] = {
     "resnet50_imagenet": partial(resnet, depth=50, weights="imagenet"),
     "unet": unet,
     "unet_resnet18_imagenet": partial(unet, encoder="resnet18", weights="imagenet"),
+    "unet_resnet50_imagenet": partial(unet, encoder="resnet50", weights="imagenet"),
 }
 """The names that a recipe can start from."""
 

@@ -1,4 +1,4 @@
-"""Copies of a model that compute in another precision."""
+"""Models in another precision."""
 
 from typing import Any
 
@@ -23,6 +23,13 @@ def with_policy(model: keras.Model, policy: str) -> keras.Model:
         return _Caster(policy, last=[*all_layers(model)][-1]).rewrite(model)
     finally:
         keras.config.set_dtype_policy(before)
+
+
+def round_kernels(model: keras.Model) -> None:
+    """Round the trainable kernels to bfloat16, as mixed precision does before each use. They then compress to half."""
+    for variable in model.trainable_weights:
+        if variable.ndim > 1:
+            variable.assign(keras.ops.cast(keras.ops.cast(variable, "bfloat16"), variable.dtype))
 
 
 class _Caster(Rewriter):

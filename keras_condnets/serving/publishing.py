@@ -1,7 +1,7 @@
 """Turning a run into an entry that others can load."""
 
 import re
-import shutil
+import zipfile
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any, Unpack
 
@@ -67,7 +67,7 @@ def publish(
 
     def write(into: Path) -> None:
         with staged(into / MODEL) as draft:
-            shutil.copyfile(model, draft)
+            _compress(model, draft)
         write_text(into / RECIPE, f"# keras-condnets train {RECIPE} --out DIR\n\n{tomli_w.dumps(settings)}")
         write_text(into / README, render_card(card["name"], Description(**card["description"]), card["channels"], card))
         write_json(into / CARD, card | {"sha256": {file: sha256(into / file) for file in (MODEL, RECIPE)}})
@@ -78,6 +78,13 @@ def publish(
         with staged(folder) as draft:
             write(draft)
     return folder
+
+
+def _compress(model: Path, target: Path) -> None:
+    """Keras writes its zip archive uncompressed, and reads it either way."""
+    with zipfile.ZipFile(model) as source, zipfile.ZipFile(target, "w") as packed:
+        for member in source.infolist():
+            packed.writestr(member, source.read(member), zipfile.ZIP_DEFLATED)
 
 
 def _twin_record(card: Card, twin: Card, recipe: Recipe, twin_recipe: Recipe) -> TwinRecord:

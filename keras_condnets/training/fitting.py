@@ -14,6 +14,7 @@ from keras_condnets import models
 from keras_condnets.errors import InputError
 from keras_condnets.evaluation.tallies import scores_by_domain, tally_dataset
 from keras_condnets.inference import Predictor
+from keras_condnets.models.precision import round_kernels
 from keras_condnets.tasks import Tally
 from keras_condnets.training.batches import batches
 from keras_condnets.training.checkpoint import Checkpoint, Epoch
@@ -90,6 +91,8 @@ def fit(
             kept, tallies = f"the average of the weights over the last {settings.average:.0%} of steps", average_tallies
         else:
             model.set_weights(state.best)
+    if settings.precision == "bfloat16":
+        round_kernels(model)
     models.redescribe(model, threshold=predictor.task.best_threshold(tallies))
     reason = {
         "validation": f"for the best {plan.metric} on the validation data of the source domains",

@@ -1,6 +1,7 @@
 import json
 import shutil
 
+import keras
 import numpy as np
 import pytest
 from markdown_it import MarkdownIt
@@ -8,6 +9,7 @@ from typer.testing import CliRunner
 
 import keras_condnets as kc
 from keras_condnets.files import sha256
+from keras_condnets.models.precision import round_kernels
 from keras_condnets.training import Recipe
 from keras_condnets_cli.main import app
 
@@ -93,3 +95,13 @@ def test_nothing_is_overwritten_unasked_and_other_files_stay(run, tmp_path):
         kc.serving.publish(run, run, overwrite=True)
     kc.serving.publish(run, entry, overwrite=True)
     assert sorted(path.name for path in entry.iterdir()) == ["LICENSE", *FILES]
+
+
+def test_an_entry_with_rounded_kernels_is_half_the_size_and_opens_in_stock_keras(run, tmp_path):
+    model = kc.models.resnet(2, stages=2)
+    round_kernels(model)
+    model.save(run / "model.keras")
+    edit(run, sha256={"model.keras": sha256(run / "model.keras")})
+    file = kc.serving.publish(run, tmp_path / "entry") / "model.keras"
+    assert file.stat().st_size < 2 * model.count_params()
+    np.testing.assert_equal(keras.saving.load_model(file).get_weights(), model.get_weights())

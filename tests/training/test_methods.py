@@ -106,6 +106,7 @@ def test_bfloat16_steps_leave_a_trained_float32_model(recipe, tmp_path):
     assert (stepped.get_layer("conv2").compute_dtype, stepped.outputs[0].dtype) == ("bfloat16", "float32")
     run = kc.train(recipe, tmp_path / "run", verbose=False)
     assert {layer.compute_dtype for layer in run.model.layers} == {"float32"}
+    assert not np.any(run.model.get_layer("conv2").kernel.numpy().view(np.uint32) & 0xFFFF)
     assert run.card["validation"]["auc"] > 0.95
 
 
