@@ -9,10 +9,11 @@ from keras_condnets.data.listing import Listing
 from keras_condnets.data.options import DataOptions
 from keras_condnets.data.pixel_size import parse_pixel_size
 from keras_condnets.data.pixels import as_pixels, full_scale
-from keras_condnets.data.rasters import RasterPixels, alpha_band, count_pages, open_raster
+from keras_condnets.data.rasters import RasterPixels, alpha_band, open_raster
 from keras_condnets.data.sources import from_arrays, load, load_unlabelled
 from keras_condnets.data.splits import Splits, split
 from keras_condnets.data.spreadsheets import spreadsheet_text
+from keras_condnets.data.stacks import count_pages
 from keras_condnets.layers.described import TaskName
 from keras_condnets.tasks.task import IGNORE
 

@@ -16,7 +16,8 @@ from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from keras_condnets.data.geography import Georeference
 from keras_condnets.data.pixels import ValueRange, as_pixels, band_indices
-from keras_condnets.data.rasters import Raster, RasterPixels, count_pages, open_raster, palette, raster_driver
+from keras_condnets.data.rasters import Raster, RasterPixels, open_raster, palette, raster_driver
+from keras_condnets.data.stacks import count_pages
 from keras_condnets.errors import InputError
 from keras_condnets.files import PathLike
 from keras_condnets.tasks.task import Array
@@ -194,6 +195,8 @@ def read_samples(path: PathLike) -> tuple[Array, Array | None]:
         if not is_raster(path):
             return _mask_samples(_upright_picture(path))
         with _whole_raster(path) as raster:
+            if raster.driver == "VRT":
+                raise InputError(f"Expected a mask on one page, got {raster.count} channels. Merge them into labels.")
             return np.moveaxis(raster.read([1, 2, 3] if raster.count >= 3 else [1]), 0, -1), palette(raster)
 
 

@@ -166,6 +166,8 @@ def _chosen_rows(table: pd.DataFrame, options: DataOptions) -> pd.DataFrame:
         column = table[find_column(name, table.columns)]
         keys = per_value(column, text_key)
         wanted = [SPLITS.get(key, key) if column.name == "split" else key for key in map(text_key, values)]
+        if (keys == "").all():
+            raise InputError(f"`where` cannot choose by {name}, which is empty in every row.")
         for value, key in zip(values, wanted, strict=True):
             if not (keys == key).any():
                 raise unknown(name, value, column.unique()[:1000])

@@ -77,7 +77,7 @@ def check_channels(found: int, wanted: int | None) -> None:
     if not 1 <= found <= MAX_CHANNELS:
         raise InputError(f"Expected 1 to {MAX_CHANNELS} channels, on the last axis, got {found}. `bands` picks some.")
     if wanted not in (None, found) and {found, wanted} != {1, 3}:
-        hint = " Choose which to use with `bands`." if found > (wanted or 0) else ""
+        hint = " Choose which to use with `bands`." if found > 1 else ""
         raise InputError(f"Expected {wanted} channel(s), got {found}.{hint}")
 
 

@@ -2,12 +2,13 @@
 
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
 
+from keras_condnets.data import stacks
 from keras_condnets.data.pixels import (
     ValueRange,
     adapt_channels,
@@ -55,19 +56,13 @@ def open_raster(path: PathLike, page: int = 0) -> Iterator[Raster]:
     import rasterio
 
     location = Path(path).absolute()
-    name = f"GTIFF_DIR:{page + 1}:{location}" if page else location
-    with gdal_errors("Cannot be read"), rasterio.open(name, driver=raster_driver(location) or "GTiff") as raster:
+    with gdal_errors("Cannot be read"), ExitStack() as opened:
+        raster = opened.enter_context(rasterio.open(location, driver=raster_driver(location) or "GTiff"))
+        if channels := stacks.paged_channels(raster):
+            raster = opened.enter_context(rasterio.open(stacks.joined(raster, location, channels, page), driver="VRT"))
+        elif page:
+            raster = opened.enter_context(rasterio.open(stacks.page_name(location, page), driver="GTiff"))
         yield raster
-
-
-def count_pages(raster: Raster) -> int:
-    """How many pages a TIFF stack has. A page of another size, such as a thumbnail, ends the stack."""
-    size = f"({raster.width}P x {raster.height}L x "
-    pages = raster.tags(ns="SUBDATASETS")
-    count = 1
-    while size in pages.get(f"SUBDATASET_{count + 1}_DESC", ""):
-        count += 1
-    return count
 
 
 def looks_like_alpha(samples: Array) -> bool:

@@ -11,6 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image
 
 from keras_condnets import data
+from keras_condnets.data.images import read_samples
 from keras_condnets.errors import InputError
 
 pytestmark = pytest.mark.filterwarnings("ignore:Dataset has no geotransform")
@@ -191,6 +192,28 @@ def test_windows_are_slices_of_the_whole_and_nodata_does_not_set_the_scale(save_
         source, window = data.RasterPixels(raster, channels=1), ((3, 20), (4, 17))
         assert_array_equal(source.read(window), data.read_image(path, channels=1)[3:20, 4:17])
         assert (~source.valid(window)).sum() == 9
+
+
+@pytest.mark.parametrize(("kind", "axes"), [("imagej", "TZCYX"), ("ome", "TZCYX"), ("ome", "CTZYX"), ("ome", "TCZYX")])
+def test_channels_that_are_stored_as_pages_are_the_bands_of_one_image(tmp_path, kind, axes):
+    shape = [{"T": 2, "Z": 5, "C": 3, "Y": 6, "X": 7}[axis] for axis in axes]
+    stored = np.random.default_rng(0).integers(256, size=shape, dtype="uint8")
+    path = tmp_path / "<a & b>.tif"
+    tifffile.imwrite(path, stored, **{kind: True}, photometric="minisblack", metadata={"axes": axes})
+    expected = np.moveaxis(stored, axes.index("C"), -1).reshape(10, 6, 7, 3)
+    assert_array_equal([data.read_image(path, page=page) for page in range(10)], expected)
+    with pytest.raises(InputError, match="stack of 10 pages"):
+        data.read_image(path)
+
+
+def test_a_fluorescence_image_from_imagej_is_an_image_and_no_mask(tmp_path):
+    stored = np.random.default_rng(0).integers(4096, size=(2, 6, 7), dtype="uint16")
+    tifffile.imwrite(path := tmp_path / "a.tif", stored, imagej=True, metadata={"axes": "CYX"})
+    np.testing.assert_allclose(data.read_image(path, bands=[2])[..., 0], stored[1] / 4095 * 255, rtol=1e-6)
+    with pytest.raises(InputError, match=r"got 2\. Choose which to use with `bands`"):
+        data.read_image(path, channels=3)
+    with pytest.raises(InputError, match="mask on one page"):
+        read_samples(path)
 
 
 def test_a_stack_is_read_by_page_and_never_as_its_first_page(save, noise):

@@ -98,6 +98,7 @@ def test_a_flood_of_problems_is_counted_not_listed(save):
         ("image,label\nim/a.png,a", {}, "Every image has the label 'a'"),
         (CLEAN, {"columns": {"domain": "sight"}}, "Did you mean 'site'"),
         (CLEAN, {"where": {"site": "z"}}, "Unknown site 'z'"),
+        (CLEAN, {"where": {"split": "train"}, "columns": {"split": ""}}, "split, which is empty in every row"),
         (CLEAN, {"crop": 13}, "too small"),
     ],
 )
