@@ -1,5 +1,6 @@
 """TOML files of settings, with errors that say which key is wrong and what was probably meant."""
 
+import copy
 import tomllib
 import typing
 from collections.abc import Mapping
@@ -44,7 +45,7 @@ class Settings(pydantic.BaseModel):
             for name in tables:
                 if not isinstance(table := table.setdefault(name, {}), dict):
                     raise InputError(f"{key} cannot be set, because {name} is not a table. Set {name} as a whole.")
-            table[last] = value
+            table[last] = copy.deepcopy(value)  # A later key may reach into it.
         return self.parse(content)
 
     def tables(self, **options: Any) -> dict[str, Any]:

@@ -67,3 +67,9 @@ def test_a_key_that_a_later_release_adds_leaves_a_run_the_same():
     content = {"data": {"source": "mnist"}, "augment": {"blur": 0.5, "noise": 0}}
     assert Later.parse(content).choices() == {"data.source": "mnist", "augment.blur": 0.5}
     assert Later.parse(content).choices() == Recipe.parse(content).choices()
+
+
+def test_changes_are_left_as_the_caller_gave_them():
+    changes = {"model.options": {"stages": 2}, "model.options.width": 8}
+    assert Recipe.of("digits", changes).model.options == {"stages": 2, "width": 8}
+    assert changes["model.options"] == {"stages": 2}
