@@ -79,7 +79,10 @@ class Comparison:
         turns = [turn for turn in design.turns if turn not in undefined]
         if missing := [name for name in design.counted if {r.domains.get(name) for r in runs} == {None}]:
             notes.append(f"{words(design.metric)} is undefined on {', '.join(missing)}, which the verdict leaves out.")
-        if turns and len(arms) > 1 and arms[0] == next(iter(design.arms)):
+        found: list[Difference] = []
+        if not design.comparable:
+            winner, text = None, "No verdict: the arms share neither test data nor validation data."
+        elif turns and len(arms) > 1 and arms[0] == next(iter(design.arms)):
             scores = defaultdict(list)
             for run in runs:
                 scores[run.arm, run.turn].append(run.score)
@@ -87,7 +90,7 @@ class Comparison:
             found = differences(table, design.controls)
             winner, text = verdict(table, found)
         else:
-            found, winner, text = [], None, "No verdict: too few runs have a score."
+            winner, text = None, "No verdict: too few runs have a score."
         return cls(
             path, design.metric, list(design.arms), runs, design.counted, design.seen, found, winner, text, notes
         )

@@ -82,7 +82,8 @@ class Design:
         controls: For an arm, another that it must also beat for its gain to be its own.
         turns: The domains that are held out in turn, or one empty name.
         counted: The test domains on which the verdict rests. With none, it rests on the validation data.
-        seen: Those of them on which the starting weights were trained.
+        comparable: Whether there are images on which every arm is scored.
+        seen: The counted domains on which the starting weights were trained.
         notes: What the user should know about the design.
     """
 
@@ -163,7 +164,7 @@ class Design:
         return arms, controls
 
     def _check_arms(self) -> None:
-        metrics, budgets, tested, trained, before = set(), set(), [], set(), set()
+        metrics, budgets, tested, trained, before, validated = set(), set(), [], set(), set(), set()
         for arm in self.arms:
             try:
                 for turn in self.turns:
@@ -177,6 +178,7 @@ class Design:
                 [domain for part in (plan.splits.test, *plan.tests) for domain in part.table["domain"].unique()]
             )
             trained |= set(plan.splits.train.table["domain"])
+            validated.add(plan.splits.validation.fingerprint())
             before |= set(domains_seen_before(plan.recipe))
         if len(metrics) > 1:
             raise InputError(f"The arms must share one training.metric. They have {', '.join(sorted(metrics))}.")
@@ -187,7 +189,8 @@ class Design:
         unseen = self.turns if self.turns[0] else [domain for domain in shared if domain not in trained]
         self.counted = unseen or shared
         self.seen = [domain for domain in unseen if domain in before]
-        if not unseen:
+        self.comparable = bool(self.counted) or len(validated) == 1
+        if self.comparable and not unseen:
             data = "test data from the training domains" if shared else "the validation data that chose the weights"
             self.notes.append(
                 f"No domain is unseen by every arm, so they are compared on {data}. That says nothing about a new "

@@ -81,6 +81,16 @@ def test_a_mistake_shows_before_any_run(tiny, changes, message):
         design(tiny, **changes)
 
 
+def test_arms_that_are_scored_on_different_images_get_no_verdict(tiny, tmp_path):
+    study = design(tiny, data__hold_out=[], study__domains=[], study__arms={"a": {}, "b": {"data.split_seed": 1}})
+    runs = [
+        Result(job.arm, "", job.seed, job.folder, 0.5 + 0.3 * (job.arm == "b") * (1 + job.seed / 99)) for job in study
+    ]
+    found = Comparison.of(study, runs, tmp_path)
+    assert (found.winner, found.differences) == (None, [])
+    assert "share neither" in found.verdict
+
+
 def test_a_diverged_arm_and_an_undefined_domain_stay_out_of_the_verdict(tiny, tmp_path):
     study = design(tiny, data__hold_out=[], study__arms=ARMS | {"wild": {}})
     random, gains = np.random.default_rng(0), {"plain": 0, "group": 0.1, "wild": 0.3}
