@@ -11,7 +11,7 @@ from keras_condnets.training.batches import batches
 from keras_condnets.training.building import build_model
 from keras_condnets.training.cluster import join_cluster
 from keras_condnets.training.plan import make_plan
-from keras_condnets.training.step import Step
+from keras_condnets.training.step import Step, has_bfloat16
 
 random = np.random.default_rng(0)
 DIGITS = {"image": random.integers(256, size=(640, 28, 28, 3), dtype="uint8"), "label": np.arange(640) % 10}
@@ -21,7 +21,8 @@ SCENES = {
     "mask": random.random((20, 256, 256)) > 0.5,
 }
 CONDITIONAL, GROUP = {"data.metadata": "ward"}, {"model.normalization": "group"}
-SETTINGS = {"plain, XLA": {"training.xla": True}, "plain, bfloat16": {"training.precision": "bfloat16"}}
+BFLOAT16 = {"plain, bfloat16": {"training.precision": "bfloat16"}} if has_bfloat16() else {}
+SETTINGS = {"plain, XLA": {"training.xla": True}, **BFLOAT16}
 IMAGE_WIDE = {"model.options.windowed": False}
 
 # Each family's first case is the plain model to which the others are compared.

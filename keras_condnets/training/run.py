@@ -22,6 +22,7 @@ from keras_condnets.training.monitor import Monitor, draw_curves
 from keras_condnets.training.plan import Plan, make_plan
 from keras_condnets.training.recipe import Recipe, RecipeLike
 from keras_condnets.training.record import write_record
+from keras_condnets.training.step import has_bfloat16
 from keras_condnets.zoo.cards import CARD, Card
 
 
@@ -104,6 +105,8 @@ def _announce(plan: Plan, model: keras.Model) -> str:
         f"{plan.recipe.model.start}, {model.count_params():,} weights, {plan.epochs} epochs, {plan.steps} steps.",
         f"Augmentation: {', '.join(f'{key} {value}' for key, value in augment.items()) or 'none'}.",
     ]
+    if plan.recipe.training.precision == "bfloat16" and not has_bfloat16():
+        lines.append("This hardware has no bfloat16, so the steps are taken in float32.")
     if seen := sorted(set(plan.recipe.data.hold_out) & set(domains_seen_before(plan.recipe))):
         lines.append(f"Warning: the starting weights were trained on {', '.join(seen)}, which is therefore not unseen.")
     return "\n".join(lines)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import keras
 import tensorflow as tf
+from numpy._core._multiarray_umath import __cpu_features__
 
 from keras_condnets.errors import InputError
 from keras_condnets.models import imagenet
@@ -28,6 +29,13 @@ SCHEDULES: dict[str, Callable[[float], float]] = {
     "constant": lambda done: 1,
 }
 """The learning rate's factor, by the share of the run that is done."""
+
+
+def has_bfloat16() -> bool:
+    """Whether the hardware computes in that type. Emulated, a convolution takes over ten times as long."""
+    if gpus := tf.config.get_visible_devices("GPU"):
+        return bool(tf.config.experimental.get_device_details(gpus[0]).get("compute_capability", (0, 0)) >= (8, 0))
+    return bool(__cpu_features__.get("AVX512BF16"))
 
 
 class _Group(NamedTuple):
@@ -66,7 +74,7 @@ class Step:
         if plan.batch_size % cluster.replicas:
             raise InputError(f"training.batch_size, {plan.batch_size}, must divide among {cluster.replicas} devices.")
         settings = plan.recipe.training
-        if settings.precision == "bfloat16":
+        if settings.precision == "bfloat16" and has_bfloat16():
             model = with_policy(model, "mixed_bfloat16")
         self.plan, self.cluster, self.model = plan, cluster, cluster.mirror(model)
         with cluster.strategy.scope():
