@@ -7,11 +7,12 @@ import numpy as np
 from timing import milliseconds, print_table
 
 import keras_condnets as kc
+from keras_condnets.hardware import has_bfloat16
 from keras_condnets.training.batches import batches
 from keras_condnets.training.building import build_model
 from keras_condnets.training.cluster import join_cluster
 from keras_condnets.training.plan import make_plan
-from keras_condnets.training.step import Step, has_bfloat16
+from keras_condnets.training.step import Step
 
 random = np.random.default_rng(0)
 DIGITS = {"image": random.integers(256, size=(640, 28, 28, 3), dtype="uint8"), "label": np.arange(640) % 10}

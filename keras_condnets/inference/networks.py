@@ -9,7 +9,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_condnets import zoo
+from keras_condnets import hardware, zoo
 from keras_condnets.errors import InputError
 from keras_condnets.layers import CropLike, Described, Description, PadToGrid
 from keras_condnets.models import describe
@@ -69,8 +69,9 @@ class KerasNetwork:
         self.forward = tf.function(forward).get_concrete_function(self.spec)
 
     def __call__(self, images: Array) -> Array:
+        copies = 2 if len(images) == 1 and hardware.stalls_on_one_image() else 1
         try:
-            return np.asarray(self.forward(tf.constant(images)))
+            return np.asarray(self.forward(tf.concat([images] * copies, axis=0)))[: len(images)]
         except tf.errors.InvalidArgumentError as error:
             height, width = images.shape[1:3]
             raise InputError(f"{self.model.name} cannot take an image of {width} x {height} pixels.") from error

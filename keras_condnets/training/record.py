@@ -1,8 +1,6 @@
 """Scoring a trained model, and writing the three files of a run."""
 
-import os
 import platform
-import re
 from dataclasses import asdict
 from importlib.metadata import version
 from pathlib import Path
@@ -12,6 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 import keras_condnets
+from keras_condnets import hardware
 from keras_condnets.evaluation.tallies import scores_by_domain, tally_dataset
 from keras_condnets.files import sha256, write_json, write_text
 from keras_condnets.inference import Predictor
@@ -25,8 +24,8 @@ def write_record(folder: Path, name: str, model: keras.Model, plan: Plan, fit: F
     """Write the model, its recipe and its card. This is the first time that the test data reaches the model."""
     model.save(folder / MODEL)
     np.save(folder / SEEN, np.union1d(images_seen_before(plan.recipe), plan.splits.train.digests()))
-    command = f"# keras-condnets train {RECIPE} --out DIR\n# Took {fit.seconds / 60:.1f} minutes on {hardware()}.\n\n"
-    write_text(folder / RECIPE, command + plan.recipe.to_toml())
+    took = f"Took {fit.seconds / 60:.1f} minutes on {hardware.name()}."
+    write_text(folder / RECIPE, f"# keras-condnets train {RECIPE} --out DIR\n# {took}\n\n{plan.recipe.to_toml()}")
 
     predictor, splits = Predictor(model), plan.splits
     task, validation = predictor.task, tally_dataset(predictor, splits.validation)
@@ -58,7 +57,7 @@ def write_record(folder: Path, name: str, model: keras.Model, plan: Plan, fit: F
             "started_from": Path(str(plan.recipe.model.start)).name,
             "selection_rule": fit.selection_rule,
             "seconds": round(fit.seconds, 1),
-            "hardware": hardware(),
+            "hardware": hardware.name(),
             "versions": {
                 "keras-condnets": keras_condnets.__version__,
                 "python": platform.python_version(),
@@ -71,11 +70,3 @@ def write_record(folder: Path, name: str, model: keras.Model, plan: Plan, fit: F
     }
     write_json(folder / CARD, card)
     return card
-
-
-def hardware() -> str:
-    if gpus := tf.config.list_physical_devices("GPU"):
-        return f"{len(gpus)} x {tf.config.experimental.get_device_details(gpus[0]).get('device_name', 'GPU')}"
-    info = Path("/proc/cpuinfo")
-    named = re.search(r"model name\s*: (.+)", info.read_text()) if info.exists() else None
-    return f"{os.cpu_count()} cores of {named[1] if named else platform.machine()}"

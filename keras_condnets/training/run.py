@@ -12,6 +12,7 @@ import keras
 from keras_condnets import models, zoo
 from keras_condnets.data import Dataset
 from keras_condnets.files import PathLike, refuse_to_overwrite
+from keras_condnets.hardware import has_bfloat16
 from keras_condnets.training.building import build_model
 from keras_condnets.training.checkpoint import Checkpoint
 from keras_condnets.training.cluster import join_cluster
@@ -22,7 +23,6 @@ from keras_condnets.training.monitor import Monitor, draw_curves
 from keras_condnets.training.plan import Plan, make_plan
 from keras_condnets.training.recipe import Recipe, RecipeLike
 from keras_condnets.training.record import write_record
-from keras_condnets.training.step import has_bfloat16
 from keras_condnets.zoo.cards import CARD, Card
 
 

@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import keras
 import tensorflow as tf
-from numpy._core._multiarray_umath import __cpu_features__
 
 from keras_condnets.errors import InputError
+from keras_condnets.hardware import has_bfloat16
 from keras_condnets.models import imagenet
 from keras_condnets.models.description import all_layers
 from keras_condnets.models.precision import with_policy
@@ -29,13 +29,6 @@ SCHEDULES: dict[str, Callable[[float], float]] = {
     "constant": lambda done: 1,
 }
 """The learning rate's factor, by the share of the run that is done."""
-
-
-def has_bfloat16() -> bool:
-    """Whether the hardware computes in that type. Emulated, a convolution takes over ten times as long."""
-    if gpus := tf.config.get_visible_devices("GPU"):
-        return bool(tf.config.experimental.get_device_details(gpus[0]).get("compute_capability", (0, 0)) >= (8, 0))
-    return bool(__cpu_features__.get("AVX512BF16"))
 
 
 class _Group(NamedTuple):

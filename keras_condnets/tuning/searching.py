@@ -15,11 +15,11 @@ import tensorflow as tf
 from rich.console import Console
 
 import keras_condnets
+from keras_condnets import hardware
 from keras_condnets.errors import InputError
 from keras_condnets.files import PathLike
 from keras_condnets.training.monitor import Monitor
 from keras_condnets.training.recipe import RecipeLike
-from keras_condnets.training.record import hardware
 from keras_condnets.training.settings import dotted
 from keras_condnets.tuning.experiment import Folder, identity_of, is_watched
 from keras_condnets.tuning.hypermodel import HyperModel
@@ -154,7 +154,7 @@ class _Tuner(keras_tuner.Tuner):
             trial = replace(trial, **outcome._asdict())
         except Exception as error:
             trial = replace(trial, error=str(error) if isinstance(error, InputError) else repr(error))
-        trial = replace(trial, seconds=round(time.monotonic() - began, 1), hardware=hardware(), versions=VERSIONS)
+        trial = replace(trial, seconds=round(time.monotonic() - began, 1), hardware=hardware.name(), versions=VERSIONS)
         result = f"failed: {trial.error}" if trial.score is None else f"{100 * trial.score:.2f}"
         self._console.print(f"Trial {number} ({trial}; {trial.seconds:.0f} s): {result}")
         return trial

@@ -1,11 +1,15 @@
 """A stock Keras model gets its right answer, or a message."""
 
+from unittest.mock import Mock
+
 import keras
 import numpy as np
 import pytest
 from keras import layers
 
 import keras_condnets as kc
+from keras_condnets import hardware
+from keras_condnets.inference.networks import KerasNetwork
 from tests.inference.stand_ins import blobs, visible
 
 
@@ -54,3 +58,14 @@ def test_one_sigmoid_gives_a_mask_once_it_has_two_classes(tmp_path):
     keras.Model(model.inputs[0], both).save(tmp_path / "two.keras")
     expected = np.asarray(model(image[None]))[0, ..., 0] >= 0.5
     np.testing.assert_array_equal(kc.predict(tmp_path / "two.keras", image).mask, expected)
+
+
+@pytest.mark.parametrize(("avx512", "onednn", "sent"), [(False, True, 2), (True, True, 1), (False, False, 1)])
+def test_a_lone_image_is_doubled_only_where_that_is_faster_and_keeps_its_answer(monkeypatch, avx512, onednn, sent):
+    monkeypatch.setattr(hardware, "instructions", {"AVX2": True, "AVX512F": avx512})
+    monkeypatch.setattr(hardware, "uses_onednn", lambda: onednn)
+    model, image = stock(layers.Conv2D(2, 3, padding="same"), layers.Softmax()), blobs(9, 9)[None].astype("float32")
+    network = KerasNetwork(model)
+    network.forward = Mock(wraps=network.forward)
+    np.testing.assert_allclose(network(image), model(image).numpy(), atol=1e-6, strict=True)
+    assert len(network.forward.call_args.args[0]) == sent
