@@ -3,7 +3,6 @@
 import tensorflow as tf
 
 from keras_condnets.ops.types import Tensor
-from keras_condnets.tasks import IGNORE
 from keras_condnets.training.draws import Draws
 from keras_condnets.training.recipe import Augment
 
@@ -34,15 +33,6 @@ def blank_like(images: Tensor, draw: Draws) -> Tensor:
     level = draw.between(-20, 275) + draw.around_zero(1, images.shape[-1]) * draw.between(0, 40)
     grain = tf.nn.relu(draw.between(-1, 4)) * draw.normal(images.shape[1:])
     return tf.round(tf.clip_by_value(tf.clip_by_value(level, 0, 255) + grain, 0, 255))
-
-
-def camouflage(images: Tensor, masks: Tensor, probability: float, draw: Draws) -> Tensor:
-    """Shift the objects' colours towards the background's mean, or a little past it. Texture and shadows stay."""
-    background, objects = (tf.cast(part, "float32") for part in (masks == 0, (masks != 0) & (masks != IGNORE)))
-    goal, start = (tf.math.divide_no_nan(_mean(images * part), _mean(part)) for part in (background, objects))
-    amount = draw.between(0.5, 1.2) * tf.cast(draw.chance(probability) & (_mean(background) > 0), "float32")
-    # A sharp rim would draw the mask into the image.
-    return tf.clip_by_value(images + tf.nn.avg_pool2d(objects, 5, 1, "SAME") * (amount * (goal - start)), 0, 255)
 
 
 def _color(x: Tensor, strength: float, draw: Draws) -> Tensor:

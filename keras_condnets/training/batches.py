@@ -66,8 +66,6 @@ def batches(plan: Plan, model: keras.Model, first_step: int = 0) -> Generator[Ba
     def augmented(step: Tensor, **batch: Tensor) -> Batch:
         draw = Draws(seed, step, plan.batch_size)
         images, maps = move(batch["images"], batch["targets"] if task.dense else None, draw)
-        if augment.camouflage:
-            images = appearance.camouflage(images, maps, augment.camouflage, draw)
         target_domain = batch.pop("unlabelled", None)
         batch["images"] = appearance.restyle(images, augment, draw)
         if task.dense:

@@ -103,8 +103,6 @@ def make_plan(recipe: Recipe, dataset: Dataset | None = None) -> Plan:
     Pass the result of `read_data` as `dataset` to check its files, and those of the tests, once for many runs.
     """
     dataset = read_data(recipe) if dataset is None else dataset
-    if recipe.augment and recipe.augment.camouflage and dataset.task != "segmentation":
-        raise InputError(f"augment.camouflage needs masks, and the data is for {dataset.task}.")
     wanted = recipe.data
     alike = _pixel_options(wanted)
     recipe = recipe.updated({"test": [alike | test.model_dump(exclude_none=True) for test in recipe.test]})

@@ -117,7 +117,6 @@ class Augment(Settings):
     shift: Share = 0
     thicken: Share = 0
     neighbors: Share = 0
-    camouflage: Share = 0
     color: Share = 0
     invert: Share = 0
     random_convolution: Share = 0

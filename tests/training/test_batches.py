@@ -139,19 +139,6 @@ def test_restyling_changes_each_image_by_itself_and_stays_in_range(key, channels
     np.testing.assert_allclose(changed[:4], alone[:4], atol=1e-2)
 
 
-def test_camouflage_moves_objects_towards_the_background_and_keeps_their_texture():
-    masks = np.zeros((6, 40, 40, 1), "float32")
-    masks[:, 10:30, 10:30], masks[:, :5], masks[0] = 2, IGNORE, 1
-    texture = np.random.default_rng(0).uniform(-5, 5, masks.shape)
-    images = (np.select([masks == 0, masks == IGNORE], [[60, 120, 90], 255], [160, 70, 90]) + texture).astype("float32")
-    shift = appearance.camouflage(tf.constant(images), tf.constant(masks), 1, draws(6)).numpy() - images
-    assert not shift[0].any()  # It has no background.
-    assert not shift[1:, :8].any()
-    inside, share = shift[1:, 12:28, 12:28], shift[1:, 20, 20, 0] / -100
-    assert 0.49 < share.min() < share.max() < 1.21
-    np.testing.assert_allclose(inside - share[:, None, None, None] * [-100, 50, 0], 0, atol=0.6)
-
-
 def test_blank_examples_hold_nothing(discs):
     plan = make_plan(Recipe.parse({"data": {"source": discs / "masks.csv"}, "augment": {"blank": 0.5}}))
     batch = first_batch(plan)

@@ -19,7 +19,6 @@ from keras_condnets.training.plan import make_plan
         ({"seed.x": 1}, "seed is not a table"),
         ({"format": 2}, "format"),
         ({"training.loss": "dice"}, "Unknown classification loss 'dice'"),
-        ({"augment.camouflage": 0.5}, "needs masks"),
         ({"model.from": "digitnet"}, "Did you mean 'digit_net'"),
         ({"model.conditional": True}, "--metadata"),
         ({"data.source": "$NOT_SET_ANYWHERE/x"}, "NOT_SET_ANYWHERE.*not set"),
