@@ -6,10 +6,10 @@ import os
 import re
 import struct
 import zlib
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import IO, cast
 
 import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
@@ -139,9 +139,10 @@ def _whole_raster(path: PathLike, page: int | None = None) -> Iterator[Raster]:
 
 
 def _upright_picture(path: PathLike) -> Image.Image:
-    opener: Callable[..., Any] = gzip.open if Path(path).suffix.lower() == ".gz" else open  # STARE comes as .ppm.gz.
-    with opener(path, "rb") as file:
-        picture = Image.open(file, formats=_FORMATS)
+    # STARE comes as .ppm.gz. Given an archive on disk, Pillow would stop reading at its packed size.
+    is_packed = Path(path).suffix.lower() == ".gz"
+    with gzip.open(io.BytesIO(Path(path).read_bytes())) if is_packed else Path(path).open("rb") as file:
+        picture = Image.open(cast(IO[bytes], file), formats=_FORMATS)
         _check_size(*picture.size)
         picture.load()
         ImageOps.exif_transpose(picture, in_place=True)
