@@ -1,7 +1,7 @@
 """Decoding an image file inside the graph, to the pixels that `data.read_image` gives.
 
-`tf.io.decode_image` does not: it takes a coarser JPEG transform, keeps 8 of 16 bits, ignores a BMP's palette and a
-photograph's orientation, and allocates whatever size a header claims.
+`tf.io.decode_image` does not: it takes a coarser JPEG transform, keeps 8 of 16 bits, ignores a BMP's palette and
+masks and a photograph's orientation, and allocates whatever size a header claims.
 """
 
 from typing import Any
@@ -17,6 +17,7 @@ from keras_condnets.serving.refusals import only_if, within_limit
 EXIF_REACH = 2**17
 """Bytes from the start of a JPEG within which its EXIF block ends. The block itself has at most 2**16."""
 ORIENTATION_TAG = 0x0112
+BMP_BITFIELDS = 3
 _OTHER_FORMAT = (
     "Expected a PNG, a JPEG or an uncompressed BMP of 8, 24 or 32 bits. "
     "keras-condnets predict reads TIFF and other formats, and sends their pixels."
@@ -52,7 +53,7 @@ def decode(file: Tensor, manifest: Manifest) -> Tensor:
 
 def _samples(file: Tensor, max_pixels: int) -> tuple[Tensor, Tensor]:
     """Upright RGB values as stored, and whether they have 16 bits. The header's size is checked before decoding."""
-    header = _bytes_of(file, 64)
+    header = _bytes_of(file, 66)
 
     def has(magic: bytes, at: int = 0) -> Tensor:
         return tf.reduce_all(header[at : at + len(magic)] == list(magic))
@@ -60,7 +61,11 @@ def _samples(file: Tensor, max_pixels: int) -> tuple[Tensor, Tensor]:
     is_png, is_jpeg = has(b"\x89PNG") & has(b"IHDR", 12), has(b"\xff\xd8\xff")
     is_deep = is_png & (header[24] == 16)
     bmp_header, bmp_bits, bmp_compression = (_number(header, at, size) for at, size in ((14, 4), (28, 2), (30, 4)))
-    is_bmp = has(b"BM") & (bmp_header >= 40) & tf.reduce_any(bmp_bits == [8, 24, 32]) & (bmp_compression == 0)
+    masks = tf.reshape(header[54:66], (3, 4))  # Which bits of a pixel's four bytes are red, green and blue.
+    are_bytes = tf.reduce_all((tf.reduce_max(masks, axis=1) == 255) & (tf.reduce_sum(masks, axis=1) == 255))
+    has_masks = (bmp_compression == BMP_BITFIELDS) & (bmp_bits == 32) & are_bytes
+    is_plain = (bmp_compression == 0) & tf.reduce_any(bmp_bits == [8, 24, 32])
+    is_bmp = has(b"BM") & (bmp_header >= 40) & (is_plain | has_masks)
     file = only_if(is_png | is_jpeg | is_bmp, file, _OTHER_FORMAT)
 
     def checked(height: Tensor, width: Tensor) -> Tensor:
@@ -86,7 +91,12 @@ def _samples(file: Tensor, max_pixels: int) -> tuple[Tensor, Tensor]:
             colours = tf.reshape(_bytes_of(tf.strings.substr(content, 14 + bmp_header, _long(1024)), 1024), (256, 4))
             return tf.gather(tf.cast(colours[:, 2::-1], "uint8"), tf.cast(tf.io.decode_bmp(content)[..., 0], "int32"))
 
-        return _as_float(tf.cond(bmp_bits == 8, through_palette, lambda: tf.io.decode_bmp(content)[..., :3]))
+        def direct() -> Tensor:
+            # The decoder ignores the masks, and always swaps a pixel's first and third byte.
+            order = tf.where(has_masks, tf.gather([2, 1, 0, 3], tf.argmax(masks, axis=1)), [0, 1, 2])
+            return tf.gather(tf.io.decode_bmp(content), order, axis=-1)
+
+        return _as_float(tf.cond(bmp_bits == 8, through_palette, direct))
 
     rgb = tf.cond(is_png, png, lambda: tf.cond(is_jpeg, jpeg, bmp))
     return tf.ensure_shape(rgb, (None, None, 3)), is_deep

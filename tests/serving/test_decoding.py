@@ -42,6 +42,13 @@ def top_down():
     return file[:22] + struct.pack("<i", -PHOTO.height) + file[26:]
 
 
+def masked(*masks):
+    """A BMP of 32 bits whose header says which of them are red, green, blue and alpha."""
+    pixels = np.random.default_rng(0).bytes(5 * 3 * 4)
+    info = struct.pack("<IiiHHI20x4I52x", 108, 5, 3, 1, 32, 3, *masks)
+    return b"BM" + struct.pack("<I4xI", 122 + len(pixels), 122) + info + pixels
+
+
 MODES = {"PNG": "RGB RGBA L LA P 1", "JPEG": "RGB L CMYK", "BMP": "RGB RGBA L P"}
 FILES = {
     **{f"{kind} {m}": encoded(PHOTO.convert(m), kind) for kind, modes in MODES.items() for m in modes.split()},
@@ -51,6 +58,9 @@ FILES = {
     "progressive": encoded(PHOTO, "JPEG", progressive=True),
     "transparent palette": encoded(PHOTO.convert("P"), "PNG", transparency=3),
     "top-down BMP": top_down(),
+    "BMP stored as BGRX": masked(0xFF0000, 0xFF00, 0xFF, 0),
+    "BMP stored as ABGR": masked(0xFF000000, 0xFF0000, 0xFF00, 0xFF),
+    "BMP stored as RGBA": masked(0xFF, 0xFF00, 0xFF0000, 0xFF000000),
 }
 
 
@@ -108,7 +118,8 @@ def claiming(kind, side):
 
 def test_a_server_refuses_what_is_too_large_or_unreadable_before_decoding_it(exported):
     cases = {claiming(kind, 9000): "has 9000 x 9000 pixels. This model takes 1 to 67,108,864" for kind in MODES}
-    cases |= dict.fromkeys([b"", encoded(PHOTO, "TIFF"), encoded(PHOTO, "GIF")], "Expected a PNG, a JPEG")
+    ten_bits = masked(0x3FF00000, 0xFFC00, 0x3FF, 0)
+    cases |= dict.fromkeys([b"", encoded(PHOTO, "TIFF"), encoded(PHOTO, "GIF"), ten_bits], "Expected a PNG, a JPEG")
     cases |= {FILES["JPEG RGB"][:-150]: "Invalid JPEG", FILES["PNG RGB"][:-150]: "Invalid PNG"}
     requests = [(exported("classifier")[1], "serve_bytes", [FILES["PNG RGB"], file]) for file in cases]
     unscaled = (exported("conditionalized")[1], "serve_bytes", [claiming("PNG", 3000)])
