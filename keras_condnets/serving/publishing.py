@@ -69,8 +69,9 @@ def publish(
         with staged(into / MODEL) as draft:
             _compress(model, draft)
         write_text(into / RECIPE, f"# keras-condnets train {RECIPE} --out DIR\n\n{tomli_w.dumps(settings)}")
+        card["sha256"] = {file: sha256(into / file) for file in (MODEL, RECIPE)}
         write_text(into / README, render_card(card["name"], Description(**card["description"]), card["channels"], card))
-        write_json(into / CARD, card | {"sha256": {file: sha256(into / file) for file in (MODEL, RECIPE)}})
+        write_json(into / CARD, card)
 
     if folder.exists():  # It may be a clone of the repository that the entry is pushed to.
         write(folder)

@@ -41,6 +41,7 @@ def test_a_published_run_loads_and_its_card_can_be_read(run, tmp_path):
     page = (entry / "README.md").read_text()
     assert f"| test | mnist_m | no | {100 * card['scores']['mnist_m']['accuracy']:.1f} |" in page
     assert "## Terms\n\nCC BY 4.0\n" in page
+    assert sha256(entry / "model.keras") in page
 
 
 def test_a_twin_on_the_same_data_puts_its_scores_on_the_card(run, tmp_path):

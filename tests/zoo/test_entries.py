@@ -14,6 +14,7 @@ every_entry = pytest.mark.parametrize("name", kc.zoo.list_models())
 def test_the_card_describes_the_files_beside_it(name):
     card, folder, model = kc.zoo.card(name), kc.zoo.locate(name), kc.zoo.load(name)
     assert card["sha256"] == {file: sha256(folder / file) for file in ("model.keras", "recipe.toml")}
+    assert sha256(folder / "model.keras") in (folder / "README.md").read_text(encoding="utf-8")
     assert (card["name"], card["parameters"]) == (name, model.count_params())
     assert card["about"].keys() >= {"summary", "credit", "terms", "intended_use", "limits"}
     assert kc.training.Recipe.read(folder / "recipe.toml").about == card["about"]
