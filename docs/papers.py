@@ -144,6 +144,16 @@ TABLES = [
         "them, CGN does better without the metadata loss, which is the reverse of the paper.",
     ),
     Table(
+        "Conditioning from ImageNet weights: buildings",
+        ["IoU", "Unseen places, pooled", "Validation", "Generalisation gap"],
+        {
+            arm: [Cell("buildings_conditional", arm, part) for part in ("score", "validation", "gap")]
+            for arm in ("plain", "CBN")
+        },
+        "Not in the paper. This is the recipe of `buildings_conditional` and of its twin.",
+        "Conditioning is ahead in the first seed, and level in the other two.",
+    ),
+    Table(
         "Conditioning from ImageNet weights: lymphocytes",
         ["AUC", "BRCA-M2C, test patients", "MoNuSAC, unseen organs"],
         {
