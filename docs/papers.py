@@ -138,10 +138,10 @@ TABLES = [
             for arm, p in TIL.items()
         },
         "Other data, so compare only the order of the rows: 1,200 patches in place of 86,154, with the hospital as "
-        "metadata in place of the cancer type. VGG16 has an eighth of its widths, and trains for eight epochs at 64 "
+        "metadata in place of the cancer type. VGG16 has an eighth of its widths, and trains for 30 epochs at 64 "
         "px. The paper has no unconditional VGG16 in its table, and does not say which statistics it uses.",
-        "CBN equals BN. The rows with group or local statistics have hardly begun to learn on this schedule. Among "
-        "them, CGN does better without the metadata loss, which is the reverse of the paper.",
+        "Plain BN is ahead of every other row in every seed. As in the paper, direct conditioning is the weakest of "
+        "the CGN rows. Unlike there, CGN does better without the metadata loss.",
     ),
     Table(
         "Conditioning from ImageNet weights: buildings",
