@@ -20,10 +20,9 @@ from scipy import ndimage
 from timing import print_table
 
 import keras_condnets as kc
-from keras_condnets.data.images import read_located
-from keras_condnets.inference.windows import blocks, size_of, spans_of, whole
-from keras_condnets.tasks.scale import resample
-from keras_condnets.tasks.task import stack
+from keras_condnets.data.images.picture import read_located
+from keras_condnets.data.images.windows import blocks, size_of, spans_of, whole
+from keras_condnets.tasks.task import resample, stack
 
 
 def agreement(model_name: str, image: str, pixel_size: str | None) -> None:

@@ -7,10 +7,10 @@ import numpy as np
 from timing import milliseconds, print_table
 
 import keras_condnets as kc
-from keras_condnets.hardware import has_bfloat16
+from keras_condnets.runtime import has_bfloat16
 from keras_condnets.training.batches import batches
-from keras_condnets.training.building import build_model
-from keras_condnets.training.cluster import join_cluster
+from keras_condnets.training.build import build_model
+from keras_condnets.training.distribute import join_cluster
 from keras_condnets.training.plan import make_plan
 from keras_condnets.training.step import Step
 

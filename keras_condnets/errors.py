@@ -2,8 +2,13 @@
 
 import difflib
 import importlib
-from collections.abc import Iterable
+import struct
+import zlib
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from types import ModuleType
+
+from keras_condnets.types import PathLike
 
 
 class InputError(ValueError):
@@ -27,3 +32,26 @@ def import_extra(module: str, extra: str) -> ModuleType:
     except ModuleNotFoundError as error:
         command = f'pip install "keras-condnets[{extra}]"'
         raise InputError(f"This needs {error.name}, which is not installed. Run: {command}") from error
+
+
+@contextmanager
+def naming(path: PathLike) -> Iterator[None]:
+    """Turn whatever goes wrong while reading `path` into an `InputError` that starts with its name."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from error
+    except FileNotFoundError as error:
+        raise InputError(f"{path}: No such file.") from error
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path}: Not UTF-8 text. Save it as UTF-8 (in Excel, as 'CSV UTF-8').") from error
+    except (OSError, ValueError, SyntaxError, EOFError, struct.error, zlib.error) as error:  # Decoders use them all.
+        reason = getattr(error, "strerror", None) or error.__cause__ or error
+        raise InputError(f"{path}: Cannot be read: {str(reason).rstrip('.')}.") from error
+
+
+def root_cause(error: BaseException) -> str:
+    """Keras wraps a failure in a dump of the model's config, and requests in layers of retries. The first one tells."""
+    while error.__context__ is not None:
+        error = error.__context__
+    return str(error)[:500]

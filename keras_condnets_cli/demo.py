@@ -19,7 +19,7 @@ def demo(
     """Compare two models as appearance changes, fine-tune one, export it, and segment a retina. Needs no download."""
     with library():
         import keras_condnets as kc
-        from keras_condnets.files import refuse_to_overwrite
+        from keras_condnets.storage import refuse_to_overwrite
         from keras_condnets_cli import demo_digits, demo_vessels
 
         out = out or _unused_folder()

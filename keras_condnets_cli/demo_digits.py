@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from PIL import Image
 from sklearn.datasets import load_digits, load_sample_image
 
-from keras_condnets.tasks.task import Array
+from keras_condnets.types import Array
 
 Digits: TypeAlias = tuple[Array, Array]
 SIDE, FOR_TRAINING, SHOWN = 28, 1200, 8

@@ -48,8 +48,7 @@ def evaluate(
 
 
 def _print(report: "Report") -> None:
-    from keras_condnets.evaluation.notes import notes
-    from keras_condnets.evaluation.wording import span, words
+    from keras_condnets.evaluation.report import notes, span, words
 
     metric, domains = report["metric"], report["domains"]
     others = [name for name in report["pooled"]["scores"] if name != metric]

@@ -13,10 +13,10 @@ import numpy as np
 
 from keras_condnets.data.columns import TARGET_ROLES
 from keras_condnets.data.dataset import Dataset
-from keras_condnets.data.mask_values import BINARY
+from keras_condnets.data.loading import load
 from keras_condnets.data.options import DataOptions
-from keras_condnets.data.published import LAYOUTS
-from keras_condnets.data.sources import load
+from keras_condnets.data.readers.public import LAYOUTS
+from keras_condnets.data.targets.mask_values import BINARY
 from keras_condnets.errors import import_extra
 
 if TYPE_CHECKING:

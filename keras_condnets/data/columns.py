@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from keras_condnets.errors import InputError, unknown
-from keras_condnets.tasks.task import Array
+from keras_condnets.types import Array
 
 _SYNONYMS = {
     "image": "images path file filename filepath image_path image_file image_name img img_path",

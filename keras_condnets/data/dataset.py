@@ -11,11 +11,11 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from keras_condnets.data.columns import as_domains, as_metadata, find_column
-from keras_condnets.data.geography import Georeference
+from keras_condnets.data.images.geo import Georeference
 from keras_condnets.data.options import DataOptions
 from keras_condnets.errors import InputError
 from keras_condnets.layers.described import TaskName
-from keras_condnets.tasks.task import Array
+from keras_condnets.types import Array
 
 
 def digest(*arrays: Array) -> int:

@@ -8,13 +8,13 @@ import numpy as np
 import pandas as pd
 
 from keras_condnets.data.dataset import Pictures, digest
-from keras_condnets.data.geography import Footprint, Georeference
-from keras_condnets.data.images import naming, read_located
+from keras_condnets.data.images.geo import Footprint, Georeference
+from keras_condnets.data.images.intensity import adapt_channels, check_channels
+from keras_condnets.data.images.picture import read_located
 from keras_condnets.data.listing import Listing
 from keras_condnets.data.options import DataOptions
-from keras_condnets.data.pixels import adapt_channels, check_channels
-from keras_condnets.errors import InputError
-from keras_condnets.tasks.task import Array
+from keras_condnets.errors import InputError, naming
+from keras_condnets.types import Array
 
 
 class _Facts(NamedTuple):

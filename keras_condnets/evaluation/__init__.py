@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING
 import lazy_loader
 
 if TYPE_CHECKING:
-    from keras_condnets.evaluation.analysis import activation_heatmap, feature_variability, resemblance, tsne
-    from keras_condnets.evaluation.features import Activations, activations
-    from keras_condnets.evaluation.job import evaluate
+    from keras_condnets.evaluation.analysis.activations import Activations, activations
+    from keras_condnets.evaluation.analysis.plots import activation_heatmap, feature_variability, resemblance, tsne
+    from keras_condnets.evaluation.analysis.similarity_maps import similarity_maps
+    from keras_condnets.evaluation.evaluating import evaluate
     from keras_condnets.evaluation.report import Report
-    from keras_condnets.evaluation.similarity import similarity_maps
 
 __all__ = [
     "Activations",
@@ -29,10 +29,10 @@ __all__ = [
 __getattr__, __dir__, _ = lazy_loader.attach(
     __name__,
     submod_attrs={
-        "analysis": ["activation_heatmap", "feature_variability", "resemblance", "tsne"],
-        "features": ["Activations", "activations"],
-        "job": ["evaluate"],
+        "analysis.plots": ["activation_heatmap", "feature_variability", "resemblance", "tsne"],
+        "analysis.activations": ["Activations", "activations"],
+        "evaluating": ["evaluate"],
         "report": ["Report"],
-        "similarity": ["similarity_maps"],
+        "analysis.similarity_maps": ["similarity_maps"],
     },
 )

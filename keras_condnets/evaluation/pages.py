@@ -8,7 +8,7 @@ import jinja2
 from matplotlib.figure import Figure
 from PIL import Image
 
-from keras_condnets.evaluation.wording import counted, percent, points, span, words
+from keras_condnets.evaluation.report import counted, percent, points, span, words
 
 
 def render(package: str, template: str, **context: Any) -> str:

@@ -7,12 +7,12 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 from PIL import Image
 
-from keras_condnets.evaluation.bootstrap import Scorer
-from keras_condnets.evaluation.wording import percent, words
-from keras_condnets.inference.overlays import class_color, overlay
+from keras_condnets.evaluation.report import percent, words
+from keras_condnets.evaluation.scoring import Scorer
+from keras_condnets.inference.writers.overlays import class_color, overlay
 from keras_condnets.tasks import Classification, Detection, Segmentation, Tally, Task, metrics
-from keras_condnets.tasks.scale import Size
-from keras_condnets.tasks.task import Array, stack
+from keras_condnets.tasks.task import stack
+from keras_condnets.types import Array, Size
 from keras_condnets.zoo.cards import Scores
 
 MOST_CLASSES_FOR_AUC_INTERVAL = 20

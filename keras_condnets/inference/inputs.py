@@ -14,11 +14,10 @@ import numpy as np
 from PIL import Image
 
 from keras_condnets import data
-from keras_condnets.data.images import IMAGE_SUFFIXES, find_files, naming
-from keras_condnets.data.pixels import ValueRange
-from keras_condnets.errors import InputError
-from keras_condnets.files import PathLike
-from keras_condnets.tasks.task import Array
+from keras_condnets.data.images.intensity import ValueRange
+from keras_condnets.data.images.picture import IMAGE_SUFFIXES, find_files
+from keras_condnets.errors import InputError, naming
+from keras_condnets.types import Array, PathLike
 
 Inputs: TypeAlias = PathLike | Array | Image.Image | Iterable[PathLike | Array | Image.Image]
 

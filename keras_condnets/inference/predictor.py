@@ -1,22 +1,117 @@
-"""Running a model over images of any size."""
+"""Running a model over images of any size, in steps, so that reading, the model and writing can overlap."""
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from contextlib import closing
 from functools import cached_property, partial
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
 from keras_condnets import zoo
+from keras_condnets.data.images.windows import (
+    REACH,
+    Reader,
+    Window,
+    area,
+    at_size,
+    filled,
+    grown,
+    has_nodata,
+    hull,
+    resampled,
+    size_of,
+    whole,
+    within,
+)
 from keras_condnets.errors import InputError
-from keras_condnets.inference import nodata
-from keras_condnets.inference.networks import Network, as_network, bytes_per_pixel
-from keras_condnets.inference.resampling import at_size, has_nodata, resampled
-from keras_condnets.inference.steps import Step, run
+from keras_condnets.inference.network import Network, as_network, bytes_per_pixel
 from keras_condnets.inference.tiling import Flip, Tiling, choose_tiling
-from keras_condnets.inference.windows import Reader, Window, area, grown, hull, size_of, whole, within
+from keras_condnets.runtime import ahead
 from keras_condnets.tasks import TASKS
-from keras_condnets.tasks.scale import Size
-from keras_condnets.tasks.task import Array
+from keras_condnets.types import Array, Size
+
+BATCH_PIXELS = 2**18
+LEAST_PIXELS = 2**10
+"""What the smallest step counts for, which bounds the length of a group."""
+
+
+class Step(NamedTuple):
+    """Images for the model, and what to do with its outputs. Steps are finished in order, all in one thread."""
+
+    images: Sequence[Array]
+    finish: Callable[[list[Array]], None]
+    pixels: int = 0
+    """Of the input, that are done after this step."""
+
+
+Steps: TypeAlias = Generator[Step, None, None]
+
+
+def then(action: Callable[[], object], pixels: int = 0) -> Step:
+    """A step that only waits for its turn."""
+
+    def finish(_: list[Array]) -> None:
+        action()
+
+    return Step((), finish, pixels)
+
+
+def run(network: Network, steps: Iterable[Step]) -> Iterator[None]:
+    """Finish the steps in this thread, pausing after each group of them."""
+    for group in _grouped(steps):
+        _finish(group, _outputs(network, group))
+        yield
+
+
+def run_overlapped(network: Network, steps: Steps) -> None:
+    """Finish the steps in this thread, while a second runs the model on the next ones and a third reads ahead."""
+
+    def read() -> Generator[list[Step], None, None]:
+        with closing(steps):
+            yield from _grouped(steps)
+
+    def compute() -> Generator[tuple[list[Step], list[Array]], None, None]:
+        with closing(ahead(read())) as groups:
+            for group in groups:
+                yield group, _outputs(network, group)
+
+    with closing(ahead(compute())) as computed:
+        for group, outputs in computed:
+            _finish(group, outputs)
+
+
+def _grouped(steps: Iterable[Step]) -> Iterator[list[Step]]:
+    group, pixels = [], 0
+    for step in steps:
+        group.append(step)
+        pixels += max(sum(image.shape[0] * image.shape[1] for image in step.images), step.pixels // 16, LEAST_PIXELS)
+        if pixels >= BATCH_PIXELS:
+            yield group
+            group, pixels = [], 0
+    if group:
+        yield group
+
+
+def _outputs(network: Network, group: list[Step]) -> list[Array]:
+    """The output for each image of a group. Those of one shape share a batch: padding would change the answer."""
+    images = [image for step in group for image in step.images]
+    by_shape: dict[tuple[int, ...], list[int]] = {}
+    for i, image in enumerate(images):
+        by_shape.setdefault(image.shape, []).append(i)
+    outputs: dict[int, Array] = {}
+    for (height, width, _), alike in by_shape.items():
+        length = -(-BATCH_PIXELS // (height * width))
+        for batch in (alike[start : start + length] for start in range(0, len(alike), length)):
+            outputs.update(zip(batch, network(np.stack([images[i] for i in batch], dtype=np.float32)), strict=True))
+    return [outputs[i] for i in range(len(images))]
+
+
+def _finish(group: list[Step], outputs: list[Array]) -> None:
+    remaining = iter(outputs)
+    for step in group:
+        step.finish([next(remaining) for _ in step.images])
+
 
 COARSEST, FINEST = 8, 100
 """How many times larger or smaller than the model's an image's pixels may be."""
@@ -93,9 +188,9 @@ class Predictor:
             if missing.all():
                 nothing = np.broadcast_to(np.float32(np.nan), (*size_of(wanted), self.task.classes))
                 return Step((), lambda _: take(nothing))
-            if (wider := grown(seen, nodata.REACH, size)) != seen:
+            if (wider := grown(seen, REACH, size)) != seen:
                 pixels, seen = read(wider), wider
-            pixels = nodata.filled(pixels)
+            pixels = filled(pixels)
 
         def finish(outputs: list[Array]) -> None:
             joined = self.tiling.join(cuts, outputs, wanted)

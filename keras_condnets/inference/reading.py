@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from keras_condnets.data.pixels import ValueRange
+from keras_condnets.data.images.intensity import ValueRange
 from keras_condnets.errors import InputError
 
 

@@ -10,16 +10,14 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from keras_condnets import data
-from keras_condnets.data.images import naming
-from keras_condnets.data.pixels import ValueRange, band_indices
-from keras_condnets.data.rasters import Raster
-from keras_condnets.errors import InputError, import_extra
+from keras_condnets.data.images.intensity import ValueRange, band_indices
+from keras_condnets.data.images.raster import Raster
+from keras_condnets.data.images.windows import READ_SIDE, Reader, Window, resampled, size_of, spans_of
+from keras_condnets.errors import InputError, import_extra, naming
 from keras_condnets.inference.inputs import SLIDE_SUFFIXES, Item
 from keras_condnets.inference.reading import Reading
-from keras_condnets.inference.resampling import READ_SIDE, resampled
-from keras_condnets.inference.windows import Reader, Window, size_of, spans_of
-from keras_condnets.tasks.scale import SAME_SCALE, Size
-from keras_condnets.tasks.task import Array
+from keras_condnets.tasks.task import SAME_SCALE
+from keras_condnets.types import Array, Size
 
 MAX_PIXELS = 10**11
 MICROSCOPIC = 20e-6

@@ -9,11 +9,10 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
+from keras_condnets.data.images.windows import Window, blocks, overlap, size_of, spans_of, whole, window_of, within
 from keras_condnets.errors import InputError
-from keras_condnets.inference.windows import Window, blocks, overlap, size_of, spans_of, whole, window_of, within
 from keras_condnets.layers import Description
-from keras_condnets.tasks.scale import Size
-from keras_condnets.tasks.task import Array
+from keras_condnets.types import Array, Size
 
 Span: TypeAlias = tuple[int, int]
 Flip: TypeAlias = tuple[int, ...]

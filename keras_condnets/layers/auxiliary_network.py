@@ -11,8 +11,8 @@ from keras import layers, ops
 from keras_condnets.errors import InputError
 from keras_condnets.layers.metadata import Column
 from keras_condnets.ops.resize import resize
-from keras_condnets.ops.types import Shape, Tensor
 from keras_condnets.ops.windows import window_mean
+from keras_condnets.types import Shape, Tensor
 
 
 @keras.saving.register_keras_serializable(package="keras_condnets")

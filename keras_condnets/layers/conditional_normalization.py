@@ -8,7 +8,7 @@ from keras import ops
 from keras_condnets.errors import InputError, unknown
 from keras_condnets.ops.cells import Grid
 from keras_condnets.ops.normalization import Moments, batch_moments, group_moments, normalize
-from keras_condnets.ops.types import Shape, Tensor
+from keras_condnets.types import Shape, Tensor
 
 KINDS = ("batch", "group", "none")
 

@@ -6,7 +6,7 @@ from typing import Any, Literal, Self, TypeAlias, get_args
 import keras
 
 from keras_condnets.errors import InputError, unknown
-from keras_condnets.ops.types import Shape, Tensor
+from keras_condnets.types import Shape, Tensor
 
 FORMAT = 1
 TaskName: TypeAlias = Literal["classification", "segmentation", "detection"]

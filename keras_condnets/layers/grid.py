@@ -5,7 +5,7 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_condnets.ops.types import Shape, Tensor
+from keras_condnets.types import Shape, Tensor
 
 
 @keras.saving.register_keras_serializable(package="keras_condnets")

@@ -6,8 +6,8 @@ import keras
 from keras import ops
 
 from keras_condnets.errors import InputError
-from keras_condnets.ops.types import Shape, Tensor
 from keras_condnets.ops.windows import full_window_mean
+from keras_condnets.types import Shape, Tensor
 
 
 @keras.saving.register_keras_serializable(package="keras_condnets")

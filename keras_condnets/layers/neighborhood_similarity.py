@@ -9,7 +9,7 @@ from keras import ops
 
 from keras_condnets.errors import InputError
 from keras_condnets.ops.similarity import neighborhood_similarity
-from keras_condnets.ops.types import Shape, Tensor
+from keras_condnets.types import Shape, Tensor
 
 
 @keras.saving.register_keras_serializable(package="keras_condnets")

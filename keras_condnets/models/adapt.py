@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from keras_condnets.errors import InputError, unknown
 from keras_condnets.layers import AuxiliaryNetwork, Described, Description
 from keras_condnets.layers.described import numbered
-from keras_condnets.models.description import all_layers, describe, redescribe
-from keras_condnets.models.rewriting import Rewriter, copy_of
+from keras_condnets.models.description import describe, redescribe
+from keras_condnets.models.graph import Rewriter, all_layers, copy_of
 
 
 def adapt(

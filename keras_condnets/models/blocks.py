@@ -16,7 +16,7 @@ from keras_condnets.layers import (
     Resize,
 )
 from keras_condnets.layers.described import TaskName, numbered
-from keras_condnets.ops.types import Tensor
+from keras_condnets.types import Tensor
 
 Normalization: TypeAlias = Literal["batch", "group", "local", "none"]
 

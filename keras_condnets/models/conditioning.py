@@ -13,9 +13,9 @@ from keras_condnets.errors import InputError, unknown
 from keras_condnets.layers import AuxiliaryNetwork, ConditionalNormalization
 from keras_condnets.layers.metadata import Column, columns_of
 from keras_condnets.models.blocks import WINDOW
-from keras_condnets.models.description import all_layers, measured
-from keras_condnets.models.reach import reaches, tiling
-from keras_condnets.models.rewriting import Rewriter, copy_of, graph_of
+from keras_condnets.models.description import measured
+from keras_condnets.models.graph import Rewriter, all_layers, copy_of, graph_of
+from keras_condnets.models.receptive_field import reaches, tiling
 
 Metadata: TypeAlias = Mapping[str, Any]
 """For each column: a list of categories, a `(low, high)` tuple, or all of its training values."""

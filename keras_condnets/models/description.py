@@ -1,6 +1,5 @@
 """Reading and changing what a model says about itself."""
 
-from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -8,14 +7,8 @@ import keras
 
 from keras_condnets.errors import InputError
 from keras_condnets.layers.described import Described, Description, TaskName, numbered
-from keras_condnets.models.reach import tiling
-from keras_condnets.models.rewriting import is_graph
-
-
-def all_layers(model: keras.Model) -> Iterator[keras.Layer]:
-    """A model's layers from input to output, with nested models opened up."""
-    for layer in model.layers:
-        yield from all_layers(layer) if is_graph(layer) else [layer]
+from keras_condnets.models.graph import all_layers
+from keras_condnets.models.receptive_field import tiling
 
 
 def describe(model: keras.Model) -> Description:

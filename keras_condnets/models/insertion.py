@@ -8,8 +8,8 @@ from keras import layers
 from keras_condnets.errors import InputError, unknown
 from keras_condnets.layers import NeighborhoodSimilarity
 from keras_condnets.models.blocks import CENTERING_WINDOW
-from keras_condnets.models.description import all_layers, measured
-from keras_condnets.models.rewriting import Rewriter, graph_of
+from keras_condnets.models.description import measured
+from keras_condnets.models.graph import Rewriter, all_layers, graph_of
 
 
 def insert_similarity(

@@ -18,7 +18,7 @@ from keras_condnets.models.blocks import (
 )
 from keras_condnets.models.conditioning import Metadata, Modulate, conditional_if
 from keras_condnets.models.insertion import insert_similarity
-from keras_condnets.ops.types import Tensor
+from keras_condnets.types import Tensor
 
 BLOCKS = {18: (2, 2, 2, 2), 50: (3, 4, 6, 3)}
 

@@ -5,7 +5,7 @@ from typing import Self
 
 from keras import ops
 
-from keras_condnets.ops.types import Tensor
+from keras_condnets.types import Tensor
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from keras import ops
 
 from keras_condnets.ops.cells import Division, Grid
 from keras_condnets.ops.replicas import sum_over_replicas
-from keras_condnets.ops.types import Tensor
+from keras_condnets.types import Tensor
 
 
 class Moments(NamedTuple):

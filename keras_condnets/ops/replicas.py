@@ -2,7 +2,7 @@
 
 import keras
 
-from keras_condnets.ops.types import Tensor
+from keras_condnets.types import Tensor
 
 
 def sum_over_replicas(x: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ TensorFlow's own antialiased kernel gives the same pixels, but XLA, ONNX and Lit
 
 from keras import ops
 
-from keras_condnets.ops.types import Tensor
+from keras_condnets.types import Tensor
 
 
 def resize(images: Tensor, height: int, width: int) -> Tensor:

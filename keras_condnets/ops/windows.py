@@ -9,7 +9,7 @@ from collections.abc import Callable
 from keras import ops
 
 from keras_condnets.ops.cells import Division
-from keras_condnets.ops.types import Tensor
+from keras_condnets.types import Tensor
 
 _BLOCK = 16
 

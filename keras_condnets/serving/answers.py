@@ -6,10 +6,10 @@ from typing import NamedTuple, TypeAlias
 import tensorflow as tf
 
 from keras_condnets.layers.described import TaskName
-from keras_condnets.ops.types import Tensor
 from keras_condnets.tasks import Task
 from keras_condnets.tasks.detection import move_points
-from keras_condnets.tasks.scale import resample
+from keras_condnets.tasks.task import resample
+from keras_condnets.types import Tensor
 
 Outputs: TypeAlias = dict[str, Tensor]
 GraphSize: TypeAlias = tuple[Tensor, Tensor]

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
-from keras_condnets.ops.types import Tensor
+from keras_condnets.types import Tensor
 
 
 def blended(forward: Callable[[Tensor], Tensor], image: Tensor, side: int) -> Tensor:

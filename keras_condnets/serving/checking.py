@@ -10,9 +10,10 @@ import keras
 import numpy as np
 
 from keras_condnets.errors import InputError
-from keras_condnets.models.description import all_layers, describe
-from keras_condnets.ops.types import Tensor
-from keras_condnets.tasks.task import Array, require_probabilities
+from keras_condnets.models.description import describe
+from keras_condnets.models.graph import all_layers
+from keras_condnets.tasks.task import require_probabilities
+from keras_condnets.types import Array, Tensor
 
 SIDE = 64
 TOLERANCE = 2e-3

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 from keras_condnets.errors import InputError
 from keras_condnets.serving import protocol
 from keras_condnets.serving.transports import Address, Grpc, Rest
-from keras_condnets.tasks.task import Array
+from keras_condnets.types import Array
 
 _MODEL = r"(?P<name>[^/:]+)(?:/versions/(?P<version>\d+)|/labels/(?P<label>[^/:]+))?"
 _URL = re.compile(

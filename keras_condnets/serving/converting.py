@@ -14,7 +14,7 @@ import tensorflow as tf
 from keras_condnets.errors import InputError, import_extra
 from keras_condnets.serving.checking import Fault, blaming, check_last_layer, compare, keras_answer, sample_images
 from keras_condnets.serving.protocol import INPUTS, PIXELS, Manifest
-from keras_condnets.tasks.task import Array
+from keras_condnets.types import Array
 
 
 class Converter(ABC):

@@ -8,11 +8,11 @@ from typing import Any
 
 import tensorflow as tf
 
-from keras_condnets.data.images import MIRRORED, TRANSPOSED
-from keras_condnets.data.pixels import LUMA, SENSOR_BITS, WIDENINGS
-from keras_condnets.ops.types import Tensor
+from keras_condnets.data.images.intensity import LUMA, SENSOR_BITS, WIDENINGS
+from keras_condnets.data.images.picture import MIRRORED, TRANSPOSED
 from keras_condnets.serving.protocol import Manifest
 from keras_condnets.serving.refusals import only_if, within_limit
+from keras_condnets.types import Tensor
 
 EXIF_REACH = 2**17
 """Bytes from the start of a JPEG within which its EXIF block ends. The block itself has at most 2**16."""

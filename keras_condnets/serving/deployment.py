@@ -6,9 +6,10 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from keras_condnets.errors import InputError
-from keras_condnets.files import PathLike, write_text
 from keras_condnets.serving import saved_model
 from keras_condnets.serving.versions import versions
+from keras_condnets.storage import write_text
+from keras_condnets.types import PathLike
 
 MODELS_CONFIG, BATCHING_CONFIG = "models.config", "batching.config"
 MOUNT = "/models"

@@ -11,15 +11,16 @@ import keras
 
 from keras_condnets import zoo
 from keras_condnets.errors import InputError, unknown
-from keras_condnets.files import PathLike, refuse_to_overwrite, write_json, write_text
-from keras_condnets.models.precision import in_float32
+from keras_condnets.models.graph import in_float32
 from keras_condnets.serving import deployment, saved_model
 from keras_condnets.serving.checking import sample_images
 from keras_condnets.serving.converting import LiteRT, Onnx
 from keras_condnets.serving.model_card import README, render_card
 from keras_condnets.serving.protocol import Manifest
 from keras_condnets.serving.versions import add_version, versions
+from keras_condnets.storage import refuse_to_overwrite, write_json, write_text
 from keras_condnets.tasks import task_of
+from keras_condnets.types import PathLike
 from keras_condnets.zoo.cards import CARD
 
 MAX_PIXELS = 2**26
@@ -94,7 +95,7 @@ def export_zoo(folder: PathLike, *, max_pixels: int | None = None, overwrite: bo
     if config.exists() and config.read_text(encoding="utf-8") != text:
         refuse_to_overwrite(config, overwrite=overwrite)
     for name in names:
-        export(zoo.entries.ROOT / name, folder / name, max_pixels=max_pixels)
+        export(zoo.loading.ROOT / name, folder / name, max_pixels=max_pixels)
     write_text(config, text)
     deployment.write_configs(folder, names)
     return folder

@@ -16,7 +16,7 @@ from tensorflow.core.framework.tensor_pb2 import TensorProto
 
 from keras_condnets.errors import InputError
 from keras_condnets.layers import Description
-from keras_condnets.tasks.task import Array
+from keras_condnets.types import Array
 
 FORMAT = 1
 PIXELS, BYTES, TILES, DESCRIBE = "serving_default", "serve_bytes", "serve_tiles", "describe"

@@ -8,12 +8,13 @@ from typing import Any, Unpack
 import tomli_w
 
 from keras_condnets import zoo
+from keras_condnets.config import dotted
 from keras_condnets.errors import InputError, unknown
-from keras_condnets.files import PathLike, refuse_to_overwrite, sha256, staged, write_json, write_text
 from keras_condnets.layers import Description
 from keras_condnets.serving.model_card import README, render_card
+from keras_condnets.storage import refuse_to_overwrite, sha256, staged, write_json, write_text
 from keras_condnets.training import Recipe
-from keras_condnets.training.settings import dotted
+from keras_condnets.types import PathLike
 from keras_condnets.zoo.cards import CARD, MODEL, RECIPE, About, Card, TwinRecord, verified_model
 from keras_condnets.zoo.remote import without_credentials
 

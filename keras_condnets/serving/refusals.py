@@ -2,7 +2,7 @@
 
 import tensorflow as tf
 
-from keras_condnets.ops.types import Tensor
+from keras_condnets.types import Tensor
 
 MAX_SIDE = 2**16 - 1
 """Padding and resizing cost far more than its pixels for an image that is one long line."""

@@ -9,14 +9,14 @@ import numpy as np
 import tensorflow as tf
 
 from keras_condnets.data import read_image
-from keras_condnets.files import write_text
-from keras_condnets.inference.networks import KerasNetwork
+from keras_condnets.inference.network import KerasNetwork
 from keras_condnets.serving import protocol
 from keras_condnets.serving.checking import Fault, blaming, check_last_layer, compare, keras_answer, sample_images
 from keras_condnets.serving.protocol import BYTES, DESCRIBE, PIXELS, TILES, Manifest
 from keras_condnets.serving.signatures import Signatures
-from keras_condnets.tasks.scale import resample
-from keras_condnets.tasks.task import Array
+from keras_condnets.storage import write_text
+from keras_condnets.tasks.task import resample
+from keras_condnets.types import Array
 
 FILE, EXTRAS = "saved_model.pb", "assets.extra"
 WARM_UP, SAMPLE_REQUEST = f"{EXTRAS}/tf_serving_warmup_requests", f"{EXTRAS}/request.json"

@@ -8,15 +8,15 @@ from typing import Any
 import tensorflow as tf
 
 from keras_condnets.inference import Predictor
-from keras_condnets.inference.networks import KerasNetwork
+from keras_condnets.inference.network import KerasNetwork
 from keras_condnets.inference.tiling import Blended
-from keras_condnets.ops.types import Tensor
 from keras_condnets.serving import decoding
 from keras_condnets.serving.answers import ANSWERS, RAGGED, Answer, Outputs, resized, size_of
 from keras_condnets.serving.blending import blended
 from keras_condnets.serving.protocol import BYTES, DESCRIBE, INPUTS, PIXELS, TILES, Manifest
 from keras_condnets.serving.refusals import only_if, within_limit
-from keras_condnets.tasks.scale import fit_side
+from keras_condnets.tasks.task import fit_side
+from keras_condnets.types import Tensor
 
 
 class Signatures:

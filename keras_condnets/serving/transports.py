@@ -7,9 +7,8 @@ from urllib.parse import unquote
 import grpc
 import requests
 
-from keras_condnets.errors import InputError
+from keras_condnets.errors import InputError, root_cause
 from keras_condnets.serving import protocol
-from keras_condnets.zoo.causes import root_cause
 
 
 class Address(NamedTuple):

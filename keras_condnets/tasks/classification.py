@@ -3,10 +3,9 @@
 import numpy as np
 from keras import ops
 
-from keras_condnets.ops.types import Tensor
 from keras_condnets.tasks import losses, metrics
-from keras_condnets.tasks.scale import Size
-from keras_condnets.tasks.task import Array, Tally, Task
+from keras_condnets.tasks.task import Tally, Task
+from keras_condnets.types import Array, Size, Tensor
 
 
 def choose_class(probabilities: Tensor, threshold: float) -> Tensor:

@@ -6,10 +6,9 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_condnets.ops.types import Tensor
 from keras_condnets.tasks import losses, metrics
-from keras_condnets.tasks.scale import Size
-from keras_condnets.tasks.task import IGNORE, Array, Tally, Task
+from keras_condnets.tasks.task import IGNORE, Tally, Task
+from keras_condnets.types import Array, Size, Tensor
 
 THRESHOLDS = np.arange(1, 20) / 20
 

@@ -7,7 +7,7 @@ import keras
 from keras import ops
 
 from keras_condnets.ops.replicas import sum_over_replicas
-from keras_condnets.ops.types import Tensor
+from keras_condnets.types import Tensor
 
 
 def weighted_mean(values: Tensor, weights: Tensor) -> Tensor:

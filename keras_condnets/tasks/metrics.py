@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from keras_condnets.tasks.task import Array
+from keras_condnets.types import Array
 
 CALIBRATION_BINS = 15
 

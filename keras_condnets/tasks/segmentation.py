@@ -3,11 +3,10 @@
 import numpy as np
 from keras import ops
 
-from keras_condnets.ops.types import Tensor
 from keras_condnets.tasks import losses, metrics
 from keras_condnets.tasks.classification import choose_class
-from keras_condnets.tasks.scale import Size, resample
-from keras_condnets.tasks.task import IGNORE, Array, Tally, Task
+from keras_condnets.tasks.task import IGNORE, Tally, Task, resample
+from keras_condnets.types import Array, Size, Tensor
 
 # AUC and the threshold come from a histogram of log-odds, which stays fine near 0 and 1, where most pixels lie.
 LOG_ODDS, BINS = 16, 1024

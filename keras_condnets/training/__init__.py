@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 import lazy_loader
 
-from keras_condnets.training.metadata import with_metadata
+from keras_condnets.training.metadata_trainer import with_metadata
 
 if TYPE_CHECKING:
     from keras_condnets.training.recipe import Recipe

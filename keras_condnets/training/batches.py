@@ -1,5 +1,7 @@
 """The input pipeline: sampled examples in, augmented batches out."""
 
+import functools
+import math
 from collections.abc import Callable, Generator
 from contextlib import closing
 from typing import TypeAlias
@@ -9,17 +11,95 @@ import numpy as np
 import tensorflow as tf
 
 from keras_condnets import models
-from keras_condnets.ahead import ahead
 from keras_condnets.data import Dataset
+from keras_condnets.data.images.windows import at_size
 from keras_condnets.layers import AuxiliaryNetwork
-from keras_condnets.ops.types import Tensor
-from keras_condnets.tasks import IGNORE, task_of
-from keras_condnets.tasks.task import Array
-from keras_condnets.training import appearance, geometry
-from keras_condnets.training.draws import Draws
-from keras_condnets.training.metadata import encode_metadata
-from keras_condnets.training.plan import Plan
-from keras_condnets.training.sampler import Sampler
+from keras_condnets.runtime import ahead
+from keras_condnets.tasks import IGNORE, Task, task_of
+from keras_condnets.training.augment import Draws, add_neighbors, blank_like, restyle, thicken, warp, window_side
+from keras_condnets.training.metadata_trainer import encode_metadata
+from keras_condnets.training.plan import Plan, crops_per_example, working_sizes
+from keras_condnets.types import Array, Tensor
+
+MEMORY = 4 * 2**30
+"""Bytes of decoded examples to keep."""
+
+
+class Sampler:
+    """Gives any step's `side` x `side` examples as a function of the seed and the step alone.
+
+    Data that does not fit in `memory` is taken in pools that do, drawn anew for each epoch. All of a pool's crops
+    come before the next pool's, so a large image is decoded once an epoch, however many crops it gives.
+    """
+
+    def __init__(
+        self,
+        dataset: Dataset,
+        task: Task,
+        *,
+        side: int,
+        batch_size: int,
+        steps_per_epoch: int,
+        seed: int,
+        balance_domains: float = 0,
+        labelled: bool = True,
+        memory: int = MEMORY,
+    ) -> None:
+        self.dataset, self.task, self.side, self.labelled = dataset, task, side, labelled
+        self.batch_size, self.steps_per_epoch, self.seed = batch_size, steps_per_epoch, seed
+        self._sizes = working_sizes(dataset, task)
+        self._pool_shares = np.prod(self._sizes, axis=1) * (4 * (dataset.channels + 1) / memory)
+        crops = crops_per_example(self._sizes, task)
+        _, domains = np.unique(dataset.table["domain"].to_numpy(str), return_inverse=True)
+        self._weights = crops / np.bincount(domains, crops)[domains] ** balance_domains
+        fitting = int(np.searchsorted(np.cumsum(self._pool_shares), 1, side="right"))
+        self._example = functools.lru_cache(max(fitting, 1) + 2)(self._read)
+        self._plan = functools.lru_cache(2)(self._draw_plan)
+
+    def batch(self, step: int) -> tuple[Array, Array, Array, Array]:
+        """Images, encoded targets, their rows in the dataset, and where in its image each lies (x, y in 0..1)."""
+        epoch, position = divmod(step, self.steps_per_epoch)
+        rows = self._plan(epoch)[position]
+        places = np.random.default_rng((self.seed, 1, step)).random((len(rows), 2))
+        crops = [self._crop(*self._example(int(row)), place) for row, place in zip(rows, places, strict=True)]
+        images, targets, centres = (np.stack(part, dtype=np.float32) for part in zip(*crops, strict=True))
+        return images, targets, rows, centres
+
+    def _draw_plan(self, epoch: int) -> Array:
+        """`(steps, batch)` rows. Each example appears in proportion to its weight, to within one."""
+        random = np.random.default_rng((self.seed, 0, epoch))
+        order, wanted = random.permutation(len(self.dataset)), self.steps_per_epoch * self.batch_size
+        ends = np.cumsum(self._weights[order])
+        picks = np.searchsorted(ends, (np.arange(wanted) + random.random()) * (ends[-1] / wanted))
+        pools = np.floor(np.cumsum(self._pool_shares[order]))[picks]
+        return np.reshape(order[picks[np.lexsort((random.random(wanted), pools))]], (-1, self.batch_size))
+
+    def _read(self, row: int) -> tuple[Array, Array]:
+        image, working = self.dataset.image(row), self._sizes[row]
+        size = image.shape[:2]
+        target = self.task.encode(self.dataset.target(row), size, working) if self.labelled else np.zeros(())
+        return at_size(image, working), target
+
+    def _crop(self, image: Array, target: Array, place: Array) -> tuple[Array, Array, tuple[float, float]]:
+        if not self.task.dense:
+            return image, target, (0.5, 0.5)
+        # A window may hang over the edge by its margin, or the pixels near an edge would never be in a crop.
+        inside = self.task.description.input_size or self.side
+        if self.task.name == "detection":
+            # Objects that the edge cuts are the hardest to place, so on each axis a quarter of the crops straddle it.
+            inside, place = inside // 3, np.clip((8 * place - 1) / 6, 0, 1 - 1e-9)
+        margin = (self.side - inside) // 2
+        window, padding, centre = [], [], []
+        for length, fraction in zip(image.shape[:2], place, strict=True):
+            start = math.floor(fraction * (length + 2 * margin - self.side + 1)) - margin
+            window.append(slice(max(start, 0), start + self.side))
+            padding.append((max(-start, 0), max(start + self.side - length, 0)))
+            centre.append((start + self.side / 2) / length)
+        image = np.pad(image[tuple(window)], [*padding, (0, 0)], "symmetric")
+        if self.labelled:
+            target = np.pad(target[tuple(window)], [*padding, (0, 0)], constant_values=IGNORE)
+        return image, target, (centre[1], centre[0])
+
 
 Batch: TypeAlias = dict[str, Tensor]
 """`images` and `targets`; where the recipe calls for them, `restyled` images, `unlabelled` ones and `metadata`."""
@@ -29,7 +109,7 @@ def batches(plan: Plan, model: keras.Model, first_step: int = 0) -> Generator[Ba
     """The run's batches from `first_step` on. One thread reads them, and another augments them."""
     task, augment, side, seed = task_of(model), plan.augment, plan.input_size, plan.recipe.seed
     metadata = _metadata_reader(plan, models.auxiliary_network(model)) if plan.recipe.model.conditional else None
-    window = geometry.window_side(augment, side) if task.dense else side
+    window = window_side(augment, side) if task.dense else side
 
     def sampler(dataset: Dataset, labelled: bool) -> Sampler:
         return Sampler(
@@ -57,28 +137,28 @@ def batches(plan: Plan, model: keras.Model, first_step: int = 0) -> Generator[Ba
 
     def move(images: Tensor, maps: Tensor | None, draw: Draws) -> tuple[Tensor, Tensor | None]:
         if augment.thicken:
-            images = geometry.thicken(images, augment.thicken, draw)
+            images = thicken(images, augment.thicken, draw)
         if augment.neighbors:
-            images = geometry.add_neighbors(images, augment.neighbors, draw)
-        return geometry.warp(images, maps, side, augment, draw)
+            images = add_neighbors(images, augment.neighbors, draw)
+        return warp(images, maps, side, augment, draw)
 
     @tf.function(autograph=False)
     def augmented(step: Tensor, **batch: Tensor) -> Batch:
         draw = Draws(seed, step, plan.batch_size)
         images, maps = move(batch["images"], batch["targets"] if task.dense else None, draw)
         target_domain = batch.pop("unlabelled", None)
-        batch["images"] = appearance.restyle(images, augment, draw)
+        batch["images"] = restyle(images, augment, draw)
         if task.dense:
             batch["targets"] = maps
         if plan.recipe.training.consistency:
-            batch["restyled"] = appearance.restyle(images, augment, draw)
+            batch["restyled"] = restyle(images, augment, draw)
         if augment.blank:
             batch = _with_blanks(batch, augment.blank, draw)
         if task.name == "detection":  # Beyond an image's edge lies black, as in `PadToGrid`'s frame.
             for view in batch.keys() & {"images", "restyled"}:
                 batch[view] = tf.where(maps == IGNORE, 0.0, batch[view])
         if unlabelled:
-            batch["unlabelled"], _ = geometry.warp(target_domain, None, side, augment, draw)
+            batch["unlabelled"], _ = warp(target_domain, None, side, augment, draw)
         return batch
 
     def made() -> Generator[Batch, None, None]:
@@ -113,7 +193,7 @@ def _metadata_reader(plan: Plan, network: AuxiliaryNetwork) -> Callable[[Array, 
 
 def _with_blanks(batch: Batch, probability: float, draw: Draws) -> Batch:
     """Replace some examples by empty fields, which hold the first class, no object and no metadata."""
-    chosen, blank = draw.chance(probability), appearance.blank_like(batch["images"], draw)
+    chosen, blank = draw.chance(probability), blank_like(batch["images"], draw)
     fill = {"images": blank, "restyled": blank, "targets": 0.0, "metadata": np.nan}
     return {
         key: tf.where(tf.reshape(chosen, (-1,) + (1,) * (value.shape.rank - 1)), fill[key], value)

@@ -9,8 +9,8 @@ from keras_condnets import zoo
 from keras_condnets.data import Dataset, Splits
 from keras_condnets.errors import InputError
 from keras_condnets.models import ARCHITECTURES
-from keras_condnets.tasks.task import Array
 from keras_condnets.training.recipe import Recipe, expand
+from keras_condnets.types import Array
 from keras_condnets.zoo.cards import CARD, MODEL
 
 SEEN = "seen_images.npy"

@@ -11,8 +11,8 @@ import filelock
 import keras
 
 from keras_condnets.errors import InputError
-from keras_condnets.files import write_text
-from keras_condnets.training.fitting import Diverged
+from keras_condnets.storage import write_text
+from keras_condnets.training.loop import Diverged
 from keras_condnets.training.plan import Plan
 
 CHECKPOINT, IDENTITY = "checkpoint.npz", "identity.txt"

@@ -8,11 +8,11 @@ from keras_condnets import models
 from keras_condnets.errors import InputError
 from keras_condnets.layers import GradientReversal
 from keras_condnets.models.adapt import head
-from keras_condnets.ops.types import Tensor
 from keras_condnets.tasks import losses, task_of
 from keras_condnets.training.batches import Batch
-from keras_condnets.training.metadata import metadata_loss
+from keras_condnets.training.metadata_trainer import metadata_loss
 from keras_condnets.training.plan import Plan
+from keras_condnets.types import Tensor
 
 
 class Objective:

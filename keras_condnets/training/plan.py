@@ -12,13 +12,13 @@ import numpy as np
 from keras_condnets import data, zoo
 from keras_condnets.data import Dataset, Splits
 from keras_condnets.errors import InputError, unknown
-from keras_condnets.evaluation.reading import with_metadata_domains
+from keras_condnets.evaluation.provenance import with_metadata_domains
 from keras_condnets.layers import Description
 from keras_condnets.models import ARCHITECTURES, describe
 from keras_condnets.tasks import TASKS, Task
 from keras_condnets.training.exposure import without_leaks
 from keras_condnets.training.recipe import Augment, Recipe, Source, TestData, expand
-from keras_condnets.training.sampler import crops_per_example, working_sizes
+from keras_condnets.types import Array, Size
 
 FEWEST_EPOCHS, MOST_EPOCHS, ENOUGH_STEPS = 10, 200, 1500
 T = TypeVar("T")
@@ -131,6 +131,17 @@ def starting_model(recipe: Recipe) -> keras.Model | None:
     if start not in names and start.replace("-", "_").isidentifier() and not Path(start).exists():
         raise unknown("architecture or model", start, names)
     return zoo.load(expand(start))
+
+
+def working_sizes(dataset: Dataset, task: Task) -> list[Size]:
+    rows = dataset.table[["height", "width", "pixel_size"]].itertuples(index=False)
+    return [task.working_size((height, width), pixel_size) for height, width, pixel_size in rows]
+
+
+def crops_per_example(sizes: list[Size], task: Task) -> Array:
+    """How many crops cover each example once, given their working sizes. For a classifier that is one."""
+    areas: Array = np.prod(sizes, axis=1)
+    return np.clip(areas / (task.description.input_size or 1) ** 2, 1, None)
 
 
 def _pixel_options(source: Source) -> dict[str, Any]:

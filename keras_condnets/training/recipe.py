@@ -8,11 +8,11 @@ from typing import Annotated, Any, Literal, Self, TypeAlias
 import pydantic
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
+from keras_condnets.config import Settings
 from keras_condnets.data import DataOptions
 from keras_condnets.errors import InputError
-from keras_condnets.files import PathLike
 from keras_condnets.models import ARCHITECTURES
-from keras_condnets.training.settings import Settings
+from keras_condnets.types import PathLike
 from keras_condnets.zoo import list_models
 from keras_condnets.zoo.cards import About
 

@@ -10,12 +10,12 @@ import numpy as np
 import tensorflow as tf
 
 import keras_condnets
-from keras_condnets import hardware
-from keras_condnets.evaluation.tallies import scores_by_domain, tally_dataset
-from keras_condnets.files import sha256, write_json, write_text
+from keras_condnets.evaluation.scoring import scores_by_domain, tally_dataset
 from keras_condnets.inference import Predictor
+from keras_condnets.runtime import hardware_name
+from keras_condnets.storage import sha256, write_json, write_text
 from keras_condnets.training.exposure import SEEN, domains_seen_before, images_seen_before
-from keras_condnets.training.fitting import Fit
+from keras_condnets.training.loop import Fit
 from keras_condnets.training.plan import Plan
 from keras_condnets.zoo.cards import CARD, FORMAT, MODEL, RECIPE, Card
 
@@ -24,7 +24,7 @@ def write_record(folder: Path, name: str, model: keras.Model, plan: Plan, fit: F
     """Write the model, its recipe and its card. This is the first time that the test data reaches the model."""
     model.save(folder / MODEL)
     np.save(folder / SEEN, np.union1d(images_seen_before(plan.recipe), plan.splits.train.digests()))
-    took = f"Took {fit.seconds / 60:.1f} minutes on {hardware.name()}."
+    took = f"Took {fit.seconds / 60:.1f} minutes on {hardware_name()}."
     write_text(folder / RECIPE, f"# keras-condnets train {RECIPE} --out DIR\n# {took}\n\n{plan.recipe.to_toml()}")
 
     predictor, splits = Predictor(model), plan.splits
@@ -57,7 +57,7 @@ def write_record(folder: Path, name: str, model: keras.Model, plan: Plan, fit: F
             "started_from": Path(str(plan.recipe.model.start)).name,
             "selection_rule": fit.selection_rule,
             "seconds": round(fit.seconds, 1),
-            "hardware": hardware.name(),
+            "hardware": hardware_name(),
             "versions": {
                 "keras-condnets": keras_condnets.__version__,
                 "python": platform.python_version(),

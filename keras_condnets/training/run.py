@@ -11,18 +11,17 @@ import keras
 
 from keras_condnets import models, zoo
 from keras_condnets.data import Dataset
-from keras_condnets.files import PathLike, refuse_to_overwrite
-from keras_condnets.hardware import has_bfloat16
-from keras_condnets.training.building import build_model
-from keras_condnets.training.checkpoint import Checkpoint
-from keras_condnets.training.cluster import join_cluster
+from keras_condnets.runtime import has_bfloat16
+from keras_condnets.storage import refuse_to_overwrite
+from keras_condnets.training.build import build_model
+from keras_condnets.training.distribute import join_cluster
 from keras_condnets.training.exposure import domains_seen_before
-from keras_condnets.training.fitting import fit
 from keras_condnets.training.folder import CHECKPOINT, holds, identity_of, put_in_place, refuse_if_not_a_run, unfinished
-from keras_condnets.training.monitor import Monitor, draw_curves
+from keras_condnets.training.loop import Checkpoint, Monitor, draw_curves, fit
 from keras_condnets.training.plan import Plan, make_plan
 from keras_condnets.training.recipe import Recipe, RecipeLike
 from keras_condnets.training.record import write_record
+from keras_condnets.types import PathLike
 from keras_condnets.zoo.cards import CARD, Card
 
 

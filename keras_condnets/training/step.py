@@ -10,16 +10,15 @@ import keras
 import tensorflow as tf
 
 from keras_condnets.errors import InputError
-from keras_condnets.hardware import has_bfloat16
 from keras_condnets.models import imagenet
-from keras_condnets.models.description import all_layers
-from keras_condnets.models.precision import with_policy
-from keras_condnets.ops.types import Tensor
+from keras_condnets.models.graph import all_layers, with_policy
+from keras_condnets.runtime import has_bfloat16
 from keras_condnets.training.batches import Batch
-from keras_condnets.training.cluster import Cluster
+from keras_condnets.training.distribute import Cluster
 from keras_condnets.training.objective import Objective
 from keras_condnets.training.plan import Plan
 from keras_condnets.training.recipe import Training
+from keras_condnets.types import Tensor
 
 WARM_UP = 0.05
 SCHEDULES: dict[str, Callable[[float], float]] = {

@@ -3,17 +3,17 @@
 from collections.abc import Mapping
 from typing import Any
 
-from keras_condnets.evaluation.wording import counted, percent
-from keras_condnets.files import PathLike, write_json, write_text
+from keras_condnets.evaluation.report import counted, percent
+from keras_condnets.runtime import disposable_graphs
+from keras_condnets.storage import write_json, write_text
 from keras_condnets.training import train
-from keras_condnets.training.fitting import Diverged
-from keras_condnets.training.monitor import Monitor
+from keras_condnets.training.loop import Diverged, Monitor
 from keras_condnets.training.recipe import RecipeLike
 from keras_condnets.tuning.experiment import Folder, identity_of, is_watched
-from keras_condnets.tuning.graphs import disposable_graphs
 from keras_condnets.tuning.results import Comparison, Result
 from keras_condnets.tuning.study import Design, Study
 from keras_condnets.tuning.study_page import study_page
+from keras_condnets.types import PathLike
 
 _, RECORD, PAGE = PRODUCTS = ("runs", "study.json", "study.html")
 

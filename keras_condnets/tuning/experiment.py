@@ -15,11 +15,12 @@ from rich.console import Console
 from keras_condnets import zoo
 from keras_condnets.data import Dataset
 from keras_condnets.errors import InputError
-from keras_condnets.files import PathLike, sha256, write_json
 from keras_condnets.models import ARCHITECTURES
+from keras_condnets.storage import sha256, write_json
 from keras_condnets.training import Recipe
 from keras_condnets.training.plan import Plan
 from keras_condnets.training.recipe import expand
+from keras_condnets.types import PathLike
 from keras_condnets.zoo.cards import MODEL
 
 FORMAT, IDENTITY, LOCK = 1, "identity.json", ".lock"

@@ -9,15 +9,13 @@ import keras
 import keras_tuner
 import tensorflow as tf
 
+from keras_condnets.runtime import disposable_graphs
 from keras_condnets.training import Recipe
-from keras_condnets.training.building import build_model
-from keras_condnets.training.checkpoint import Epoch
-from keras_condnets.training.cluster import Cluster
-from keras_condnets.training.fitting import fit
-from keras_condnets.training.monitor import Monitor
+from keras_condnets.training.build import build_model
+from keras_condnets.training.distribute import Cluster
+from keras_condnets.training.loop import Epoch, Monitor, fit
 from keras_condnets.training.plan import Plan
 from keras_condnets.training.recipe import RecipeLike
-from keras_condnets.tuning.graphs import disposable_graphs
 from keras_condnets.tuning.methods import PLAIN, Obstacles
 from keras_condnets.tuning.selection import Selection
 from keras_condnets.tuning.space import Search, Space, Values

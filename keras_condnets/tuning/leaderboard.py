@@ -9,8 +9,8 @@ from matplotlib.figure import Figure
 
 from keras_condnets.data import spreadsheet_text
 from keras_condnets.errors import InputError
-from keras_condnets.evaluation.wording import words
-from keras_condnets.files import staged, write_text
+from keras_condnets.evaluation.report import words
+from keras_condnets.storage import staged, write_text
 from keras_condnets.tuning.hypermodel import HyperModel
 from keras_condnets.tuning.space import Dimension, is_plain
 from keras_condnets.tuning.trials import Trial, read_trials

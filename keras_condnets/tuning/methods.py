@@ -9,8 +9,8 @@ import pandas as pd
 
 from keras_condnets.layers import AuxiliaryNetwork, ConditionalNormalization, NeighborhoodSimilarity
 from keras_condnets.models import ARCHITECTURES
-from keras_condnets.models.description import all_layers
-from keras_condnets.training.building import build_model
+from keras_condnets.models.graph import all_layers
+from keras_condnets.training.build import build_model
 from keras_condnets.training.plan import Plan, starting_model
 
 Changes: TypeAlias = dict[str, Any]

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from keras_condnets.evaluation.wording import percent, points, words
+from keras_condnets.evaluation.report import percent, points, words
 from keras_condnets.tuning.experiment import FORMAT
 from keras_condnets.tuning.study import Design, Job
 from keras_condnets.tuning.verdict import Difference, differences, verdict

@@ -15,18 +15,18 @@ import tensorflow as tf
 from rich.console import Console
 
 import keras_condnets
-from keras_condnets import hardware
+from keras_condnets.config import dotted
 from keras_condnets.errors import InputError
-from keras_condnets.files import PathLike
-from keras_condnets.training.monitor import Monitor
+from keras_condnets.runtime import hardware_name
+from keras_condnets.training.loop import Monitor
 from keras_condnets.training.recipe import RecipeLike
-from keras_condnets.training.settings import dotted
 from keras_condnets.tuning.experiment import Folder, identity_of, is_watched
 from keras_condnets.tuning.hypermodel import HyperModel
 from keras_condnets.tuning.leaderboard import PRODUCTS, TRIALS, Leaderboard
 from keras_condnets.tuning.oracles import as_trial, make_oracle
 from keras_condnets.tuning.roles import Role
 from keras_condnets.tuning.trials import Trial, read_trials
+from keras_condnets.types import PathLike
 
 VERSIONS = {module.__name__: module.__version__ for module in (keras_condnets, tf, keras, keras_tuner)}
 
@@ -154,7 +154,7 @@ class _Tuner(keras_tuner.Tuner):
             trial = replace(trial, **outcome._asdict())
         except Exception as error:
             trial = replace(trial, error=str(error) if isinstance(error, InputError) else repr(error))
-        trial = replace(trial, seconds=round(time.monotonic() - began, 1), hardware=hardware.name(), versions=VERSIONS)
+        trial = replace(trial, seconds=round(time.monotonic() - began, 1), hardware=hardware_name(), versions=VERSIONS)
         result = f"failed: {trial.error}" if trial.score is None else f"{100 * trial.score:.2f}"
         self._console.print(f"Trial {number} ({trial}; {trial.seconds:.0f} s): {result}")
         return trial

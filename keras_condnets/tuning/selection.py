@@ -11,19 +11,19 @@ import tensorflow as tf
 
 from keras_condnets.data import Dataset
 from keras_condnets.data.columns import text_key
+from keras_condnets.data.images.windows import at_size
 from keras_condnets.errors import InputError, unknown
-from keras_condnets.evaluation.tallies import scores_by_domain, tally_dataset
-from keras_condnets.evaluation.wording import words
+from keras_condnets.evaluation.report import words
+from keras_condnets.evaluation.scoring import scores_by_domain, tally_dataset
 from keras_condnets.inference import Predictor
-from keras_condnets.inference.resampling import at_size
-from keras_condnets.tasks.task import Array, Task
-from keras_condnets.training.appearance import restyle
-from keras_condnets.training.draws import Draws
+from keras_condnets.tasks.task import Task
+from keras_condnets.training.augment import Draws, restyle
 from keras_condnets.training.plan import Plan, make_plan, read_data
 from keras_condnets.training.recipe import Augment
 from keras_condnets.tuning.experiment import source_domains
 from keras_condnets.tuning.methods import PLAIN, Changes
 from keras_condnets.tuning.space import Search
+from keras_condnets.types import Array
 
 STYLES = {
     "recoloured": Augment(color=1.0),

@@ -8,9 +8,9 @@ import keras_tuner
 import pydantic
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
+from keras_condnets.config import Settings
 from keras_condnets.errors import InputError
 from keras_condnets.training.recipe import Augment, Names
-from keras_condnets.training.settings import Settings
 from keras_condnets.tuning.experiment import Experiment
 from keras_condnets.tuning.methods import CONDITIONAL, CONDITIONINGS, PLAIN, Changes, Conditioning, Obstacles
 

@@ -9,14 +9,14 @@ from urllib.parse import quote
 import pydantic
 from pydantic import Field, PositiveInt
 
+from keras_condnets.config import Settings, dotted
 from keras_condnets.data import Dataset
 from keras_condnets.errors import InputError, unknown
 from keras_condnets.training import Recipe
-from keras_condnets.training.building import build_model
+from keras_condnets.training.build import build_model
 from keras_condnets.training.exposure import domains_seen_before
 from keras_condnets.training.plan import Plan, make_plan, read_data
 from keras_condnets.training.recipe import Location, Names, TestData
-from keras_condnets.training.settings import Settings, dotted
 from keras_condnets.tuning.experiment import Experiment, source_domains
 from keras_condnets.tuning.methods import CONDITIONINGS, PLAIN, UNCONDITIONAL_TWIN, Changes, Obstacles
 

@@ -12,12 +12,12 @@ from matplotlib.figure import Figure
 from keras_condnets import zoo
 from keras_condnets.data import Dataset
 from keras_condnets.evaluation.pages import render
+from keras_condnets.evaluation.report import words
 from keras_condnets.evaluation.views import Panel, view_of
-from keras_condnets.evaluation.wording import words
 from keras_condnets.inference import Predictor
+from keras_condnets.runtime import disposable_graphs
 from keras_condnets.tasks import TASKS
 from keras_condnets.training.plan import Plan
-from keras_condnets.tuning.graphs import disposable_graphs
 from keras_condnets.tuning.results import Comparison
 from keras_condnets.tuning.study import Design
 from keras_condnets.tuning.verdict import RISK

@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Self
 
 from keras_condnets.errors import InputError
-from keras_condnets.files import write_json
-from keras_condnets.training.checkpoint import Epoch
+from keras_condnets.storage import write_json
+from keras_condnets.training.loop import Epoch
 from keras_condnets.tuning.experiment import FORMAT, read_json
 from keras_condnets.tuning.space import Values, in_words
 

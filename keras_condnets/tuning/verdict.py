@@ -7,8 +7,8 @@ from typing import TypeAlias
 import numpy as np
 from scipy import stats
 
-from keras_condnets.evaluation.wording import points
-from keras_condnets.tasks.task import Array
+from keras_condnets.evaluation.report import points
+from keras_condnets.types import Array
 
 RISK = 0.05
 """The chance that any one of a study's intervals misses its true difference."""

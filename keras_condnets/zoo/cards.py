@@ -8,7 +8,7 @@ import pydantic
 from typing_extensions import TypedDict
 
 from keras_condnets.errors import InputError
-from keras_condnets.files import sha256
+from keras_condnets.storage import sha256
 
 FORMAT = 1
 CARD, MODEL, RECIPE = "card.json", "model.keras", "recipe.toml"

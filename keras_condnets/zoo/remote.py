@@ -11,10 +11,9 @@ from urllib.parse import SplitResult, urljoin, urlsplit
 import filelock
 import requests
 
-from keras_condnets.errors import InputError, import_extra
-from keras_condnets.files import sha256, write_text
+from keras_condnets.errors import InputError, import_extra, root_cause
+from keras_condnets.storage import sha256, write_text
 from keras_condnets.zoo.cards import CARD, MODEL, RECIPE, read_card
-from keras_condnets.zoo.causes import root_cause
 
 TIMEOUT = 30
 MAX_BYTES = {CARD: 2**25, RECIPE: 2**25, MODEL: 2**33}

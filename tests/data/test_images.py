@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image
 
 from keras_condnets import data
-from keras_condnets.data.images import read_samples
+from keras_condnets.data.images.picture import read_samples
 from keras_condnets.errors import InputError
 
 pytestmark = pytest.mark.filterwarnings("ignore:Dataset has no geotransform")

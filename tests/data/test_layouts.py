@@ -6,7 +6,7 @@ from numpy.testing import assert_array_equal
 
 from keras_condnets import data
 from keras_condnets.data import DataOptions
-from keras_condnets.data.published import field_of_view
+from keras_condnets.data.readers.public import field_of_view
 from keras_condnets.errors import InputError
 
 IN_VIEW = np.arange(16) >= 4

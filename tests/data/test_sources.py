@@ -8,7 +8,8 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from keras_condnets import data
-from keras_condnets.data import DataOptions, spreadsheets
+from keras_condnets.data import DataOptions
+from keras_condnets.data.readers import manifest
 from keras_condnets.errors import InputError
 
 CLEAN = "image,label,site,dose\nim/a.png,01,x,0.5\nim/b.png,NA,y,1.25\nim/é c.png,1,x,\n"
@@ -109,7 +110,7 @@ def test_a_manifest_that_cannot_be_used_says_why(save, pictures, text, options, 
 
 def test_other_encodings_and_too_many_rows_are_refused(save, monkeypatch):
     path = save("m.csv", CLEAN * 30)
-    monkeypatch.setattr(spreadsheets, "MAX_ROWS", 10)
+    monkeypatch.setattr(manifest, "MAX_ROWS", 10)
     with pytest.raises(InputError, match="120 rows"):
         data.load(path)
     path.write_bytes(CLEAN.encode("cp1252"))

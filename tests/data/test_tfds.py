@@ -7,7 +7,7 @@ from numpy.testing import assert_array_equal
 
 from keras_condnets import data
 from keras_condnets.data import DataOptions
-from keras_condnets.data.published import LAYOUTS
+from keras_condnets.data.readers.public import LAYOUTS
 from keras_condnets.errors import InputError
 
 tfds = pytest.importorskip("tensorflow_datasets")

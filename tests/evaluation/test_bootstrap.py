@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from scipy import stats
 
 import keras_condnets as kc
-from keras_condnets.evaluation.bootstrap import intervals, resampling_units
+from keras_condnets.evaluation.scoring import intervals, resampling_units
 from keras_condnets.evaluation.views import view_of
 from keras_condnets.tasks.task import rows_of, stack
 

@@ -9,7 +9,7 @@ from PIL import Image
 from typer.testing import CliRunner
 
 import keras_condnets as kc
-from keras_condnets.evaluation.reading import Origin, read_for
+from keras_condnets.evaluation.provenance import Origin, read_for
 from keras_condnets_cli.main import app
 
 

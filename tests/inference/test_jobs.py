@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 import keras_condnets as kc
-from keras_condnets.inference import FailedImagesError, Prediction, steps
+from keras_condnets.inference import FailedImagesError, Prediction, predictor
 from keras_condnets.layers import Description
 from tests.inference.stand_ins import blobs, classifier, save, save_raster, segmenter, visible
 
@@ -115,7 +115,7 @@ def test_bad_files_are_reported_at_the_end_and_the_rest_are_done(tmp_path):
 
 @pytest.mark.parametrize("make", [segmenter, classifier])
 def test_an_interrupted_job_leaves_no_partial_file_and_carries_on(tmp_path, monkeypatch, make):
-    monkeypatch.setattr(steps, "BATCH_PIXELS", 1)
+    monkeypatch.setattr(predictor, "BATCH_PIXELS", 1)
     save_raster(tmp_path / "in/c.tif", blobs(64, 64))
     network, threads = make(), threading.active_count()
 

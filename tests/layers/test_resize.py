@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from keras_condnets.layers import Resize
-from keras_condnets.tasks.scale import resample
+from keras_condnets.tasks.task import resample
 
 sides = st.integers(1, 60)
 

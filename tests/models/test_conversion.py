@@ -5,7 +5,7 @@ from keras import layers
 
 import keras_condnets as kc
 from keras_condnets.models import conditionalize, insert_similarity
-from keras_condnets.models.description import all_layers
+from keras_condnets.models.graph import all_layers
 
 SITES = {"site": ["a", "b"]}
 IMAGES = np.random.default_rng(0).uniform(0, 255, (4, 32, 32, 3)).astype("float32")

@@ -8,8 +8,8 @@ from markdown_it import MarkdownIt
 from typer.testing import CliRunner
 
 import keras_condnets as kc
-from keras_condnets.files import sha256
-from keras_condnets.models.precision import round_kernels
+from keras_condnets.models.graph import round_kernels
+from keras_condnets.storage import sha256
 from keras_condnets.training import Recipe
 from keras_condnets_cli.main import app
 

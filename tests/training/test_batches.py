@@ -9,13 +9,12 @@ from scipy import ndimage
 import keras_condnets as kc
 from keras_condnets.layers import Description
 from keras_condnets.tasks import IGNORE, TASKS
-from keras_condnets.training import Recipe, appearance, geometry
-from keras_condnets.training.batches import batches
-from keras_condnets.training.building import build_model
-from keras_condnets.training.draws import Draws
+from keras_condnets.training import Recipe, augment
+from keras_condnets.training.augment import Draws
+from keras_condnets.training.batches import Sampler, batches
+from keras_condnets.training.build import build_model
 from keras_condnets.training.plan import make_plan
 from keras_condnets.training.recipe import Augment
-from keras_condnets.training.sampler import Sampler
 
 
 def sampler_of(dataset, input_size, **arguments):
@@ -72,7 +71,7 @@ def test_masks_move_with_their_images(discs, input_size):
 def test_flips_give_all_eight_symmetries_without_blurring():
     image = np.random.default_rng(0).random((6, 6, 1), "float32")
     symmetries = np.stack([np.rot90(side, turns) for side in (image, image[::-1]) for turns in range(4)])
-    flipped, _ = geometry.warp(tf.constant([image] * 64), None, 6, Augment(flip="all"), draws(64))
+    flipped, _ = augment.warp(tf.constant([image] * 64), None, 6, Augment(flip="all"), draws(64))
     distances = np.abs(flipped.numpy()[:, None] - symmetries).max(axis=(2, 3, 4))
     assert distances.min(axis=1).max() < 1e-4
     assert set(distances.argmin(axis=1)) == set(range(8))
@@ -83,7 +82,7 @@ def test_warping_samples_an_affine_map_as_scipy_does(dense):
     size, side, augment = 21, 16, Augment(flip="all", rotate=180, zoom=0.5, shear=0.2, shift=0.2)
     texture = np.random.default_rng(0).random((size, size))
     images = tf.constant([np.stack([*np.mgrid[:size, :size], texture], -1)] * 6, "float32")
-    warped, maps = geometry.warp(images, images if dense else None, side, augment, draws(6))
+    warped, maps = augment.warp(images, images if dense else None, side, augment, draws(6))
     for i, image in enumerate(warped.numpy()):
         # The first two channels say where each pixel came from. Three pixels near the centre fix the whole map.
         corner, below, beside = image[8, 8, :2], image[9, 8, :2], image[8, 9, :2]
@@ -99,7 +98,7 @@ def test_warping_samples_an_affine_map_as_scipy_does(dense):
 
 def test_a_faded_image_keeps_its_mean_and_has_whole_levels():
     images = np.random.default_rng(0).uniform(0, 255, (32, 16, 16, 1)).astype("float32")
-    faded = appearance.restyle(tf.constant(images), Augment(fade=1), draws(32)).numpy()
+    faded = augment.restyle(tf.constant(images), Augment(fade=1), draws(32)).numpy()
     contrast = faded.std(axis=(1, 2, 3)) / images.std(axis=(1, 2, 3))
     assert 0.049 < contrast.min() < 0.1 < 0.5 < contrast.max() < 1.01
     np.testing.assert_allclose(faded.mean(axis=(1, 2, 3)), images.mean(axis=(1, 2, 3)), atol=0.1)
@@ -108,7 +107,7 @@ def test_a_faded_image_keeps_its_mean_and_has_whole_levels():
 
 def test_speckle_has_the_variance_of_counted_photons():
     images = np.repeat(np.float32([20, 40, 100]), 128)[None, :, None, None] + np.zeros((32, 1, 128, 3), "float32")
-    noise = appearance.restyle(tf.constant(images), Augment(speckle=1), draws(32)).numpy() - images
+    noise = augment.restyle(tf.constant(images), Augment(speckle=1), draws(32)).numpy() - images
     dark, dim, bright = (band.var(axis=(1, 2, 3)) for band in np.split(noise, 3, axis=1))
     np.testing.assert_allclose(dark, 0, atol=1e-6)
     np.testing.assert_allclose(bright / dim, 80 / 20, rtol=0.15)
@@ -131,9 +130,7 @@ def test_a_detector_is_shown_black_beyond_the_edge_whatever_the_style(discs):
 def test_restyling_changes_each_image_by_itself_and_stays_in_range(key, channels):
     images = np.random.default_rng(0).uniform(0, 255, (8, 12, 12, channels)).astype("float32")
     others_black = images * (np.arange(8) < 4)[:, None, None, None].astype("float32")
-    changed, alone = (
-        appearance.restyle(tf.constant(x), Augment(**{key: 0.9}), draws(8)) for x in (images, others_black)
-    )
+    changed, alone = (augment.restyle(tf.constant(x), Augment(**{key: 0.9}), draws(8)) for x in (images, others_black))
     assert 0 <= np.min(changed) <= np.max(changed) <= 255
     assert np.abs(changed - images).mean() > 1
     np.testing.assert_allclose(changed[:4], alone[:4], atol=1e-2)

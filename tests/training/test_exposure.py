@@ -4,7 +4,7 @@ import keras
 import pytest
 
 import keras_condnets as kc
-from keras_condnets.training.building import build_model
+from keras_condnets.training.build import build_model
 from keras_condnets.training.plan import make_plan
 
 QUICK = {"training.epochs": 1, "training.steps_per_epoch": 1}

@@ -5,11 +5,11 @@ import tensorflow as tf
 from PIL import Image
 
 import keras_condnets as kc
-from keras_condnets import hardware
+from keras_condnets import runtime
 from keras_condnets.training import Recipe
 from keras_condnets.training.batches import batches
-from keras_condnets.training.building import build_model
-from keras_condnets.training.cluster import join_cluster
+from keras_condnets.training.build import build_model
+from keras_condnets.training.distribute import join_cluster
 from keras_condnets.training.objective import Objective
 from keras_condnets.training.plan import make_plan
 from keras_condnets.training.step import Step
@@ -102,7 +102,7 @@ def test_unlabelled_images_take_the_options_of_any_source(recipe, stripes):
 
 @pytest.mark.parametrize(("native", "dtype"), [(True, "bfloat16"), (False, "float32")])
 def test_bfloat16_is_used_where_it_is_native_and_leaves_a_float32_model(recipe, tmp_path, monkeypatch, native, dtype):
-    monkeypatch.setitem(hardware.instructions, "AVX512BF16", native)
+    monkeypatch.setitem(runtime.instructions, "AVX512BF16", native)
     recipe = recipe.updated({"training.precision": "bfloat16", "model.neighborhood": 3, "data.metadata": "site"})
     plan = make_plan(recipe)
     stepped = Step(build_model(plan), plan, join_cluster()).model
@@ -125,7 +125,7 @@ def test_a_model_of_equalised_images_is_never_given_others(recipe, tmp_path):
 
 @pytest.mark.parametrize("precision", ["float32", "bfloat16"])
 def test_a_run_with_every_term_of_the_loss_learns(recipe, stripes, tmp_path, monkeypatch, precision):
-    monkeypatch.setitem(hardware.instructions, "AVX512BF16", True)
+    monkeypatch.setitem(runtime.instructions, "AVX512BF16", True)
     (target := tmp_path / "target").mkdir()
     for i in range(2, 30, 3):
         Image.open(stripes.with_name(f"{i}.png")).save(target / f"{i}.png")

@@ -6,7 +6,7 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import keras_condnets as kc
-from keras_condnets.training.monitor import Monitor
+from keras_condnets.training.loop import Monitor
 
 QUICK = {"training.epochs": 1, "training.steps_per_epoch": 1}
 

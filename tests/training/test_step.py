@@ -4,8 +4,8 @@ import pytest
 import keras_condnets as kc
 from keras_condnets.models import imagenet
 from keras_condnets.training.batches import batches
-from keras_condnets.training.building import build_model
-from keras_condnets.training.cluster import join_cluster
+from keras_condnets.training.build import build_model
+from keras_condnets.training.distribute import join_cluster
 from keras_condnets.training.plan import make_plan
 from keras_condnets.training.step import Step
 

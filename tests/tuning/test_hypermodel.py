@@ -9,7 +9,7 @@ from sklearn.metrics import roc_auc_score
 import keras_condnets as kc
 from keras_condnets.layers import ConditionalNormalization, NeighborhoodSimilarity
 from keras_condnets.tasks import TASKS
-from keras_condnets.training.building import build_model
+from keras_condnets.training.build import build_model
 from keras_condnets.training.recipe import Augment
 from keras_condnets.tuning import HyperModel
 from keras_condnets.tuning.selection import restyled

@@ -34,5 +34,5 @@ def test_a_full_size_study_takes_its_first_steps_on_made_up_files(name, arm, cha
     plan = design.plan(design.job(arm, "", 0).recipe)
     model = kc.training.building.build_model(plan)
     before = model.get_weights()[0]
-    assert np.isfinite(kc.training.fitting.fit(model, plan).history[0]["loss"])
+    assert np.isfinite(kc.training.loop.fit(model, plan).history[0]["loss"])
     assert not np.array_equal(model.get_weights()[0], before)

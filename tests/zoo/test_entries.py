@@ -3,8 +3,8 @@ import pytest
 from skimage.data import immunohistochemistry
 
 import keras_condnets as kc
-from keras_condnets.evaluation.tallies import scores_by_domain, tally_dataset
-from keras_condnets.files import sha256
+from keras_condnets.evaluation.scoring import scores_by_domain, tally_dataset
+from keras_condnets.storage import sha256
 from keras_condnets.training.plan import make_plan, read_test
 
 every_entry = pytest.mark.parametrize("name", kc.zoo.list_models())

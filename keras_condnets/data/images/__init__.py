@@ -1,0 +1,1 @@
+"""Reading an image, whatever its format."""

@@ -1,0 +1,161 @@
+"""From whatever the user names to a checked `Dataset`."""
+
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import NoReturn
+
+import numpy as np
+import pandas as pd
+from numpy.typing import ArrayLike
+
+from keras_condnets.data.columns import ROLES, TARGET_ROLES, column_key
+from keras_condnets.data.dataset import Dataset, Pictures, Targets
+from keras_condnets.data.images.picture import IMAGE_SUFFIXES, find_images, relative_names
+from keras_condnets.data.leakage import report_divided_groups
+from keras_condnets.data.listing import Listing, Problems, tidy
+from keras_condnets.data.options import DataOptions
+from keras_condnets.data.pictures import survey_pictures, with_picture_columns
+from keras_condnets.data.readers.arrays import list_archives, list_arrays
+from keras_condnets.data.readers.folder import list_folder
+from keras_condnets.data.readers.manifest import MANIFEST_SUFFIXES, is_manifest, list_manifest
+from keras_condnets.data.readers.public import list_published
+from keras_condnets.data.readers.tfds import could_be_name, list_named
+from keras_condnets.data.targets.labels import read_labels
+from keras_condnets.data.targets.masks import read_masks
+from keras_condnets.data.targets.points import read_points
+from keras_condnets.errors import InputError
+from keras_condnets.layers.described import TaskName
+from keras_condnets.types import PathLike
+
+_TargetReader = Callable[[Listing, Pictures, DataOptions, Sequence[str] | None], Targets]
+_TARGET_READERS: dict[TaskName, _TargetReader] = {
+    "classification": read_labels,
+    "segmentation": read_masks,
+    "detection": read_points,
+}
+
+
+def load(
+    source: PathLike | Listing,
+    options: DataOptions | None = None,
+    *,
+    class_names: Sequence[str] | None = None,
+    channels: int | None = None,
+) -> Dataset:
+    """Read and check a labelled dataset. One `InputError` lists everything that is wrong with it.
+
+    Args:
+        source: A CSV manifest, a folder, a `.npz` file, a TFDS name, or the `Listing` of another layout.
+        options: Column names, filters and the like.
+        class_names: Those of an existing model. Labels are matched to them by name, and any other is an error.
+        channels: Those of an existing model. Grey and RGB are converted to fit.
+
+    >>> load("patches.csv", DataOptions(columns={"domain": "hospital"})).class_names
+    ('normal', 'tumour')
+    """
+    options = options or DataOptions()
+    listing = tidy(source if isinstance(source, Listing) else _list(Path(source), options, labelled=True), options)
+    task = _task(listing, options)
+    if options.crop and task != "classification":
+        raise InputError(f"`crop` is for classification, and {listing.name} is for {task}.")
+    pictures = survey_pictures(listing, options, channels)
+    targets = _TARGET_READERS[task](listing, pictures, options, class_names)
+    table = with_picture_columns(listing.table, pictures)
+    if not options.drop_leaks:
+        report_divided_groups(table, table["split"].replace("", "train"), listing.problems)
+    return _checked(listing, task, table, options, pictures, targets)
+
+
+def load_unlabelled(
+    source: PathLike | Listing, options: DataOptions | None = None, *, channels: int | None = None
+) -> Dataset:
+    """Read and check images without targets: one file, every image under a folder, or any source of `load`."""
+    options = options or DataOptions()
+    listing = tidy(source if isinstance(source, Listing) else _list(Path(source), options, labelled=False), options)
+    pictures = survey_pictures(listing, options, channels)
+
+    def no_target(position: int) -> NoReturn:
+        raise InputError(f"{listing.name} was loaded without labels.")
+
+    targets = Targets(no_target, (), np.zeros(len(listing.table), np.uint64))
+    table = with_picture_columns(listing.table, pictures)
+    return _checked(listing, options.task or "classification", table, options, pictures, targets)
+
+
+def from_arrays(
+    name: str,
+    arrays: Mapping[str, ArrayLike],
+    options: DataOptions | None = None,
+    *,
+    class_names: Sequence[str] | None = None,
+    channels: int | None = None,
+) -> Dataset:
+    """`load` for arrays in memory, named as in a `.npz` file.
+
+    >>> from_arrays("digits", {"image": images, "label": labels, "domain": writers})
+    """
+    named = {column_key(key): np.asarray(array) for key, array in arrays.items()}
+    listing = list_arrays(name, [("", named)], options or DataOptions())
+    return load(listing, options, class_names=class_names, channels=channels)
+
+
+def _checked(
+    listing: Listing, task: TaskName, table: pd.DataFrame, options: DataOptions, pictures: Pictures, targets: Targets
+) -> Dataset:
+    listing.problems.check()
+    table = table.reset_index(drop=True)
+    return Dataset(listing.name, task, table, options, pictures, targets, table, np.arange(len(table)))
+
+
+def _list(path: Path, options: DataOptions, *, labelled: bool) -> Listing:
+    suffix = path.suffix.lower()
+    if not path.exists():
+        if could_be_name(path):
+            return list_named(path.as_posix(), options, labelled=labelled)
+        raise InputError(f"{path}: No such file or folder.")
+    if path.is_dir():
+        files = sorted(file for file in path.iterdir() if file.is_file() and not file.name.startswith((".", "~$")))
+        tables = [file for file in files if file.suffix.lower() in (".csv", ".tsv") and is_manifest(file, options)]
+        if len(tables) > 1:
+            raise InputError(f"{path} holds several manifests. Name one: {', '.join(map(str, tables))}.")
+        if tables:
+            return list_manifest(tables[0], options)
+        if published := list_published(path, options, labelled=labelled):
+            return published
+        archives = [file for file in files if file.suffix.lower() == ".npz"]
+        if archives and not find_images(path):
+            return list_archives(path.resolve().name, archives, options)
+        return list_folder(path, options) if labelled else _list_images(path)
+    if suffix == ".npz":
+        generic = path.stem.lower() in ("train", "val", "validation", "test", "data")
+        return list_archives(path.resolve().parent.name if generic else path.stem, [path], options)
+    if suffix in MANIFEST_SUFFIXES:
+        return list_manifest(path, options)
+    if suffix in IMAGE_SUFFIXES and not labelled:
+        return _list_images(path)
+    hint = " Save the sheet as 'CSV UTF-8'." if suffix in (".xlsx", ".xls", ".ods") else ""
+    raise InputError(f"{path}: Expected a CSV manifest, a folder or a .npz file.{hint}")
+
+
+def _list_images(path: Path) -> Listing:
+    root, files = (path, find_images(path)) if path.is_dir() else (path.parent, [path])
+    if not files:
+        raise InputError(f"{path} holds no images.")
+    table = pd.DataFrame({"image": relative_names(files, root)})
+    return Listing(path.resolve().stem, table, Problems(str(path)), root.absolute())
+
+
+def _task(listing: Listing, options: DataOptions) -> TaskName:
+    table, source = listing.table, listing.problems.source
+    possible = [task for task in _TARGET_READERS if TARGET_ROLES[task] in table]
+    if options.task in possible or (options.task == "detection" and "mask" in table):
+        return options.task
+    named = [task for task in possible if TARGET_ROLES[task] in options.columns] or possible
+    if len(named) == 1 and not options.task:
+        return named[0]
+    if len(named) > 1 and not options.task:
+        choices = " or ".join(f"--column {TARGET_ROLES[task]}={TARGET_ROLES[task]}" for task in named)
+        raise InputError(f"{source} has targets for {' and '.join(named)}. Choose with `task`, or {choices}.")
+    roles = [TARGET_ROLES[options.task]] if options.task else list(TARGET_ROLES.values())
+    found = ", ".join(column for column in table if column not in ROLES) or "no other column"
+    raise InputError(f"{source}: Expected {' or '.join(roles)}, got {found}. Name yours with --column {roles[0]}=NAME.")

@@ -1,0 +1,105 @@
+"""Annotations in GeoJSON: on the map for a geo-referenced image, and in pixels for any other."""
+
+import json
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from keras_condnets.data.images.geo import WGS84, Georeference
+from keras_condnets.data.images.raster import gdal_errors
+from keras_condnets.errors import InputError, naming
+from keras_condnets.types import Array
+
+GEOJSON_SUFFIXES = (".geojson", ".json")
+_CLASS_PROPERTIES = ("class", "label", "classification")
+
+
+@dataclass(frozen=True)
+class Shapes:
+    """The geometries of a file, each with its class name ("" if it has none) and its bounds."""
+
+    geometries: list[dict[str, Any]]
+    names: list[str]
+    bounds: Array  # (n, 4): least x, least y, greatest x, greatest y
+
+
+def _class_name(properties: dict[str, Any]) -> str:
+    lowered = {key.lower(): value for key, value in properties.items()}
+    value = next((lowered[key] for key in _CLASS_PROPERTIES if lowered.get(key) is not None), "")
+    return str(value.get("name", "") if isinstance(value, dict) else value).strip()  # QuPath nests the name.
+
+
+def _single_parts(geometry: dict[str, Any]) -> list[dict[str, Any]]:
+    kind = geometry["type"]
+    if kind == "GeometryCollection":
+        return [part for member in geometry["geometries"] for part in _single_parts(member)]
+    members = geometry["coordinates"] if kind.startswith("Multi") else [geometry["coordinates"]]
+    return [{"type": kind.removeprefix("Multi"), "coordinates": member} for member in members if member]
+
+
+def _bounds(geometry: dict[str, Any]) -> Array:
+    """Least x and y, then greatest. It also vets the coordinates: text among them would crash rasterio."""
+    coordinates = geometry["coordinates"]
+    lines = {"Point": [[coordinates]], "LineString": [coordinates], "Polygon": coordinates}[geometry["type"]]
+    vertices = np.array([vertex[:2] for line in lines for vertex in line])
+    if vertices.dtype.kind not in "if" or vertices.shape[1:] != (2,) or not np.isfinite(vertices).all():
+        raise InputError(f"Expected coordinates as pairs of numbers, got {str(coordinates)[:60]}.")
+    if geometry["type"] == "Polygon" and min(map(len, lines)) < 4:
+        raise InputError(f"Expected a polygon of three or more corners that is closed, got {str(coordinates)[:60]}.")
+    return np.concatenate([vertices.min(axis=0), vertices.max(axis=0)])
+
+
+@lru_cache(maxsize=8)  # One file often serves every tile of a city.
+def _read(path: Path, crs: Any, modified: int) -> Shapes:
+    from rasterio.crs import CRS
+    from rasterio.warp import transform_geom
+
+    content = json.loads(path.read_text(encoding="utf-8-sig"))
+    collection: dict[str, Any] = {"features": content} if isinstance(content, list) else content
+    geometries, names = [], []
+    for feature in collection.get("features", [collection]):
+        geometry = feature.get("geometry", feature)
+        for part in _single_parts(geometry) if geometry else []:
+            geometries.append(part)
+            names.append(_class_name(feature.get("properties") or {}))
+
+    bounds = [_bounds(geometry) for geometry in geometries]
+    if crs and geometries:
+        stated = (collection.get("crs") or {}).get("properties", {}).get("name", "CRS84")
+        # Only the code is used: GDAL would fetch a CRS that is given as an address.
+        source = WGS84 if stated.endswith("CRS84") else CRS.from_epsg(int(stated.replace("/", ":").split(":")[-1]))
+        if source == WGS84 and (np.abs(bounds) > [360, 90, 360, 90]).any():
+            raise InputError("Its image is a map, so it needs longitudes and latitudes, or a `crs` member.")
+        with gdal_errors("Its coordinates lie far from its image"):
+            geometries = transform_geom(source, crs, geometries)
+        bounds = [_bounds(geometry) for geometry in geometries]
+    return Shapes(geometries, names, np.reshape(bounds, (-1, 4)))
+
+
+def read_shapes(path: Path, place: Georeference | None) -> Shapes:
+    """The shapes of a file: in the CRS of `place`, or as they are written if there is none."""
+    with naming(path):
+        try:
+            return _read(path, place and place.crs, path.stat().st_mtime_ns)
+        except (KeyError, TypeError, AttributeError, IndexError) as error:
+            raise InputError(f"Expected GeoJSON features, but it fails on {error}.") from error
+
+
+def draw_shapes(shapes: Shapes, size: tuple[int, int], place: Georeference | None) -> tuple[Array, list[str]]:
+    """An HW array that is 0 outside the polygons and i + 1 inside those of the i-th class, and the class names."""
+    from rasterio import Affine
+    from rasterio.features import rasterize
+
+    transform = place.transform if place else Affine.identity()
+    corners = np.array([(x, y) for x in (0, size[1]) for y in (0, size[0])])
+    corners = place.to_map(corners - 0.5) if place else corners
+    near = (shapes.bounds[:, :2] <= corners.max(0)).all(1) & (shapes.bounds[:, 2:] >= corners.min(0)).all(1)
+    polygons = [i for i in np.flatnonzero(near) if shapes.geometries[i]["type"] == "Polygon"]
+    names = sorted({shapes.names[i] for i in polygons})
+    if not polygons:
+        return np.zeros(size, np.uint8), names
+    burnt = [(shapes.geometries[i], names.index(shapes.names[i]) + 1) for i in polygons]
+    return rasterize(burnt, out_shape=size, transform=transform, dtype="int32"), names

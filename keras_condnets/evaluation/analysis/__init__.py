@@ -1,0 +1,1 @@
+"""Plots of what a model's features make of domains."""

@@ -1,0 +1,195 @@
+"""A model and labelled data go in, a report comes out."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import keras
+import numpy as np
+
+import keras_condnets
+from keras_condnets import zoo
+from keras_condnets.data import Dataset
+from keras_condnets.data.columns import text_key
+from keras_condnets.errors import InputError, unknown
+from keras_condnets.evaluation.provenance import Origin, read_for, select_rows
+from keras_condnets.evaluation.report import (
+    FORMAT,
+    DomainSummary,
+    Example,
+    Gap,
+    Report,
+    Summary,
+    calibration_bins,
+    class_summaries,
+    notes,
+)
+from keras_condnets.evaluation.scoring import LEVEL, in_turns, intervals, resampling_units, tally_dataset
+from keras_condnets.evaluation.views import Panel, View, view_of
+from keras_condnets.inference import Predictor
+from keras_condnets.storage import refuse_to_overwrite, write_json, write_text
+from keras_condnets.tasks.task import Tally, require_probabilities, rows_of
+from keras_condnets.types import Array, PathLike
+from keras_condnets.zoo.cards import MODEL
+
+JSON, PAGE = "report.json", "report.html"
+
+
+def evaluate(
+    model: zoo.ModelLike,
+    data: PathLike | Dataset,
+    out: PathLike | None = None,
+    *,
+    split: str | None = None,
+    changes: Mapping[str, Any] | None = None,
+    metric: str | None = None,
+    examples: int = 12,
+    resamples: int = 1000,
+    seed: int = 0,
+    overwrite: bool = False,
+) -> Report:
+    """Score a model on labelled data, domain by domain.
+
+    ```python
+    report = kc.evaluate("runs/a", "other.csv", out="report")
+    report["pooled"]["scores"]["auc"], report["worst_domain"], report["gap"]
+    ```
+
+    Args:
+        model: A model, a zoo name, a run folder or a `.keras` file. The gap needs a card, so a zoo name or a run.
+        data: A manifest, a folder, a `.npz` file, a TFDS name, or a `Dataset` with the model's classes.
+        out: A folder in which to write `report.json` and `report.html`.
+        split: "test", "validation", "train" or "all". By default the first of test, validation and all that has rows.
+        changes: Data options by dotted key, as in `{"data.columns.domain": "site"}`. They replace those that carry
+            over from the model's recipe, and `None` removes one.
+        metric: The score that ranks domains and gives the gap. By default the one that the model was selected by.
+        examples: How many of the worst examples to list, and to show on the page.
+        resamples: For the bootstrap intervals. 0 leaves them out.
+        seed: Of the bootstrap.
+        overwrite: Replace an earlier report in `out`.
+    """
+    folder = None if out is None else Path(out).expanduser()
+    if folder:
+        refuse_to_overwrite(folder / JSON, folder / PAGE, overwrite=overwrite)
+        if folder.is_file():
+            raise InputError(f"Expected a folder for the report, and {folder} is a file.")
+    if min(examples, resamples) < 0:
+        raise InputError(f"`examples` and `resamples` cannot be negative. Received: {examples} and {resamples}")
+    network, origin = zoo.as_model(model), Origin.of(model)
+    predictor = Predictor(network)
+    task, view, card = predictor.task, view_of(predictor.task), origin.card if origin else None
+    metric = metric or (card["metric"] if card else task.metric)
+    if metric not in task.rankings:
+        raise unknown(f"{task.name} metric", metric, task.rankings)
+
+    source = None if isinstance(data, Dataset) else data
+    dataset, carried = (
+        (_fitting(data, view, changes), {})
+        if isinstance(data, Dataset)
+        else read_for(network, origin, data, changes or {})
+    )
+    selection = select_rows(network, origin, source, dataset, split)
+    dataset, seen = selection.dataset, selection.seen_domains
+    require_probabilities(next(predictor.probabilities([(dataset.image(0), dataset.table["pixel_size"][0])])))
+    tallies = tally_dataset(predictor, dataset, progress=True)
+
+    units, unit = resampling_units(dataset)
+    summarize = _Summarizer(view, tallies, units, resamples, seed)
+    members = dataset.table.groupby("domain").indices
+    unseen = [] if seen is None else [name for name in members if text_key(name) not in seen]
+    reference = card["validation"].get(metric) if card else None
+    domains: dict[str, DomainSummary] = {}
+    for name, rows in members.items():
+        gap = _gap(reference, summarize(rows), metric) if name in unseen else None
+        was_seen = None if seen is None else name not in unseen
+        domains[name] = {**summarize(rows), "seen": was_seen, "gap": gap["value"] if gap else None}
+    ranked = {name: score for name in domains if (score := domains[name]["scores"][metric]) is not None}
+    unseen_rows = np.flatnonzero(dataset.table["domain"].isin(unseen))
+    worst = _worst_examples(predictor, view, dataset, tallies, examples)
+
+    report: Report = {
+        "format": FORMAT,
+        "version": keras_condnets.__version__,
+        "task": task.name,
+        "metric": metric,
+        "model": {
+            "name": network.name if isinstance(model, keras.Model) else zoo.locate(model).resolve().name,
+            "sha256": card["sha256"][MODEL] if card else None,
+            "threshold": task.description.threshold,
+            "validation": card["validation"] if card else None,
+        },
+        "data": {
+            "name": dataset.name,
+            "fingerprint": dataset.fingerprint(),
+            "split": selection.split,
+            "rule": selection.rule,
+            "options_from_recipe": carried,
+        },
+        "warnings": selection.warnings,
+        "pooled": summarize(np.arange(len(dataset))),
+        "domains": dict(sorted(domains.items(), key=lambda item: ranked.get(item[0], np.inf))),
+        "worst_domain": min(ranked, key=ranked.__getitem__, default=None),
+        "gap": _gap(reference, summarize(unseen_rows), metric) if unseen else None,
+        "classes": class_summaries(view.confusion(tallies), view.names),
+        "calibration": calibration_bins(view.reliability(tallies)),
+        "worst_examples": [example for example, _ in worst],
+        "bootstrap": {"unit": unit, "resamples": resamples, "level": LEVEL, "seed": seed},
+    }
+    if folder:
+        from keras_condnets.evaluation.pages import render
+
+        page = render("keras_condnets.evaluation", PAGE, report=report, notes=notes(report), view=view, worst=worst)
+        write_text(folder / PAGE, page)
+        write_json(folder / JSON, report)
+    return report
+
+
+def _fitting(dataset: Dataset, view: View, changes: Mapping[str, Any] | None) -> Dataset:
+    if changes:
+        raise InputError("`changes` say how to read files, and a `Dataset` is read already.")
+    if (dataset.task, dataset.class_names) != (view.task.name, view.names):
+        raise InputError(
+            f"The model is for {view.task.name} of {list(view.names)}, and the dataset for {dataset.task} of "
+            f"{list(dataset.class_names)}. Load it with the model's `class_names`."
+        )
+    return dataset
+
+
+class _Summarizer:
+    """Scores and intervals of any rows. One domain is often all the unseen rows too, so results are kept."""
+
+    def __init__(self, view: View, tallies: Tally, units: Array, resamples: int, seed: int) -> None:
+        self.view, self.tallies, self.units, self.resamples, self.seed = view, tallies, units, resamples, seed
+        self._known: dict[bytes, Summary] = {}
+
+    def __call__(self, rows: Array) -> Summary:
+        if (key := rows.tobytes()) not in self._known:
+            tallies, units = rows_of(self.tallies, rows), self.units[rows]
+            scores = self.view.task.scores(tallies)
+            found = intervals(self.view.scorer(tallies), units, self.resamples, self.seed)
+            bounds = {name: found.get(name) for name in scores}
+            self._known[key] = Summary(examples=len(rows), units=len(set(units)), scores=scores, intervals=bounds)
+        return self._known[key]
+
+
+def _gap(validation: float | None, unseen: Summary, metric: str) -> Gap | None:
+    score, interval = unseen["scores"][metric], unseen["intervals"][metric]
+    if validation is None or score is None:
+        return None
+    interval = interval and [validation - end for end in reversed(interval)]
+    return {"value": validation - score, "interval": interval, "validation": validation, "unseen": score}
+
+
+def _worst_examples(
+    predictor: Predictor, view: View, dataset: Dataset, tallies: Tally, count: int
+) -> list[tuple[Example, list[Panel]]]:
+    """The worst of each domain in turn, so that one bad domain does not hide the mistakes in the others."""
+    order, table = view.worst_first(tallies), dataset.table
+    worst = []
+    for row in order[np.sort(in_turns(table["domain"].to_numpy()[order])[:count])]:
+        image, target = dataset.image(row), dataset.target(row)
+        (output,) = predictor.probabilities([(image, table["pixel_size"][row])])
+        verdict = view.verdict(output, target, image.shape[:2])
+        example = Example(name=table["name"][row], domain=table["domain"][row], verdict=verdict)
+        worst.append((example, view.panels(image, target, {"Prediction": output})))
+    return worst

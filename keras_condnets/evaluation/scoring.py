@@ -1,0 +1,86 @@
+"""Scoring a model on a dataset, with bootstrap intervals that resample whole groups."""
+
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TypeAlias
+
+import numpy as np
+import pandas as pd
+from rich.console import Console
+from rich.progress import track
+
+from keras_condnets.data import Dataset
+from keras_condnets.data.columns import candidates
+from keras_condnets.data.leakage import connect, group_codes, same_code
+from keras_condnets.inference import Predictor
+from keras_condnets.tasks.task import Tally, Task, rows_of, stack
+from keras_condnets.types import Array, Size
+from keras_condnets.zoo.cards import Scores
+
+
+def tally_dataset(
+    predictor: Predictor,
+    dataset: Dataset,
+    progress: bool = False,
+    images: Iterable[tuple[Array, float | None]] | None = None,
+) -> Tally:
+    """One tally for each example, stacked in the dataset's order. `images`, with pixel sizes, stand in for its own."""
+    table = dataset.table
+    if images is None:
+        images = ((dataset.image(i), pixel_size) for i, pixel_size in enumerate(table["pixel_size"]))
+    outputs: Iterable[tuple[Array, Size]] = zip(
+        predictor.probabilities(images), zip(table["height"], table["width"], strict=True), strict=True
+    )
+    if progress and sys.stderr.isatty():
+        outputs = track(outputs, "Scoring", len(dataset), console=Console(stderr=True), transient=True)
+    return stack([predictor.task.tally(output, dataset.target(i), size) for i, (output, size) in enumerate(outputs)])
+
+
+def scores_by_domain(task: Task, tallies: Tally, domains: Sequence[str]) -> dict[str, Scores]:
+    """Each domain's scores, in the order in which the domains first appear."""
+    names = np.asarray(domains)
+    return {str(name): task.scores(rows_of(tallies, names == name)) for name in dict.fromkeys(domains)}
+
+
+Interval: TypeAlias = list[float] | None
+Scorer: TypeAlias = Callable[[Array], Iterator[Scores]]
+"""Takes `(resamples, examples)`, how often each example was drawn, and gives the scores of each resample."""
+
+LEVEL = 0.95
+FEWEST_UNITS = 5
+"""With fewer, an interval would look precise and mean little."""
+_WEIGHTS_AT_ONCE = 2**21
+
+
+def resampling_units(dataset: Dataset) -> tuple[Array, str]:
+    """A number for each example, shared by those that are drawn together, and what to call such a unit."""
+    groups = {role: codes for role, codes in group_codes(dataset.table).items() if (codes >= 0).any()}
+    units = connect(len(dataset), map(same_code, (*groups.values(), dataset.copies())))
+    if not groups:
+        return units, "image"
+    role = next(iter(groups))
+    likely = candidates(role, dataset.table.columns.drop(role))
+    return units, dataset.options.columns.get(role) or next(iter(likely), role)
+
+
+def intervals(scorer: Scorer, units: Array, resamples: int, seed: int) -> dict[str, Interval]:
+    """The percentile interval of each score that is defined in at least half of the resamples."""
+    distinct, members = np.unique(units, return_inverse=True)
+    count, random = len(distinct), np.random.default_rng(seed)
+    if count < FEWEST_UNITS or not resamples:
+        return {}
+    step = max(1, _WEIGHTS_AT_ONCE // len(units))
+    drawn: list[Scores] = []
+    for start in range(0, resamples, step):
+        picks = random.integers(count, size=(min(step, resamples - start), count))
+        drawn += scorer(np.stack([np.bincount(row, minlength=count)[members] for row in picks], dtype=float))
+    defined = {name: [value for scores in drawn if (value := scores[name]) is not None] for name in drawn[0]}
+    tails = [(1 - LEVEL) / 2, (1 + LEVEL) / 2]
+    return {
+        name: np.quantile(values, tails).tolist() for name, values in defined.items() if 2 * len(values) >= resamples
+    }
+
+
+def in_turns(groups: Array) -> Array:
+    """Positions in `groups`: the first of each group, then the second of each, and so on."""
+    return np.argsort(pd.Series(groups).groupby(groups).cumcount().to_numpy(), kind="stable")

@@ -1,0 +1,274 @@
+"""`predict`: images go through reading, the model and writing, and a bad file costs only its own result."""
+
+import hashlib
+import sys
+import warnings
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field, replace
+from functools import lru_cache, partial
+from itertools import takewhile
+from math import inf
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress
+
+from keras_condnets import __version__, data, zoo
+from keras_condnets.data.dataset import digest
+from keras_condnets.data.images.intensity import ValueRange
+from keras_condnets.errors import InputError, naming
+from keras_condnets.inference.inputs import TABLE, Inputs, Item, is_single, list_items
+from keras_condnets.inference.ledger import Entry, Folder
+from keras_condnets.inference.network import Network, assumptions, fingerprint
+from keras_condnets.inference.prediction import FailedImagesError, Prediction
+from keras_condnets.inference.predictor import Predictor, Step, Steps, run_overlapped, then
+from keras_condnets.inference.reading import Reading
+from keras_condnets.inference.sources import Source, opened, small_block_cache
+from keras_condnets.inference.writers import formats
+from keras_condnets.inference.writers.base import Answer, Label
+from keras_condnets.inference.writers.dense import Mask, Points
+from keras_condnets.inference.writers.patch_map import PatchMap, needs_map
+from keras_condnets.storage import sha256
+from keras_condnets.tasks.task import require_probabilities
+from keras_condnets.types import Array, PathLike
+
+ANSWERS: dict[str, type[Answer]] = {"classification": Label, "segmentation": Mask, "detection": Points}
+SAMPLING = 7
+"""Every so many rows and columns of a map are checked for being probabilities. All would slow a small model."""
+SIDECARS = (".aux.xml", ".msk")
+WORLD_FILES = (".tfw", ".tifw", ".wld")
+
+
+@dataclass
+class Job:
+    """See `predict` for the fields. `run` fills `results` and `failures`, in the order of the images."""
+
+    predictor: Predictor
+    reading: Reading
+    extras: list[str]
+    patches: bool | None
+    folder: Folder | None
+    advance: Callable[[float], None]
+    """Told how much of an image has just been done."""
+    results: dict[Item, Prediction] = field(default_factory=dict, init=False)
+    failures: dict[Item, str] = field(default_factory=dict, init=False)
+    leftovers: list[Path] = field(default_factory=list, init=False)
+    _unfinished: ExitStack = field(default_factory=ExitStack, init=False)
+    _keys: dict[Item, str] = field(default_factory=dict, init=False)
+
+    def run(self, items: Sequence[Item]) -> None:
+        if (folder := self.folder) is None:
+            self._run(items)
+            return
+        self._keys = {item: folder.key(item.path) if item.path else item.name for item in items}
+        claims = {item.name: [key] for item, key in self._keys.items()}
+        tables = {} if self.predictor.task.dense else {TABLE: list(self._keys.values())}
+        with folder.claimed(claims | tables):
+            folder.check_free(f"{name}.csv" for name in tables)
+            self._run(items)
+            if tables:
+                self._tabulate(folder)
+            self.leftovers = folder.leftovers(claims | tables)
+
+    def _run(self, items: Sequence[Item]) -> None:
+        content = lru_cache(maxsize=1)(_content)  # The pages of a stack follow each other.
+
+        def steps() -> Steps:
+            for item in items:
+                yield from self._guarded(item, content)
+
+        with self._unfinished:
+            run_overlapped(self.predictor.network, steps())
+
+    def _tabulate(self, folder: Folder) -> None:
+        if labels := {item: result for item, result in self.results.items() if result.label is not None}:
+            rows = ((item, result.label, f"{result.probability:.6f}") for item, result in labels.items())
+            formats.write_table(draft := folder.draft(), ("path", "label", "probability"), rows)
+            entry = Entry(TABLE, folder.settings, [self._keys[item] for item in labels])
+            folder.commit(entry, {"table": (f"{TABLE}.csv", draft)})
+        elif (earlier := folder.entries.get(TABLE)) and set(earlier.inputs) <= set(map(self._keys.get, self.results)):
+            folder.commit(Entry(TABLE, "", []), {})  # Every image that it labels now has a map instead.
+
+    def _guarded(self, item: Item, content: Callable[[Path], str]) -> Steps:
+        """The steps of one image. The first `InputError` in reading or finishing them ends it."""
+
+        def fail(message: str) -> None:
+            self.failures.setdefault(item, message)
+            self._unfinished.close()
+
+        def finish(step: Step, outputs: list[Array]) -> None:
+            is_finite = all(np.isfinite(output.sum()) for output in outputs)
+            for output in outputs if is_finite else ():  # The model's fault, so it ends the job.
+                sample = output[::SAMPLING, ::SAMPLING] if output.ndim == 3 else output
+                require_probabilities(sample.round(6))  # 1 - p can fall a rounding error below 0.
+            try:
+                if item not in self.failures:
+                    if not is_finite:
+                        raise InputError("The model's output for it is not finite. Its weights may have diverged.")
+                    step.finish(outputs)
+            except InputError as error:
+                fail(f"{item}: {error}")
+
+        try:
+            with closing(self._steps(item, content)) as steps:
+                for step in takewhile(lambda _: item not in self.failures, steps):
+                    yield step._replace(finish=partial(finish, step))
+        except InputError as error:
+            yield then(partial(fail, str(error)))
+
+    def _steps(self, item: Item, content: Callable[[Path], str]) -> Steps:
+        folder, entry = self.folder, None
+        if folder:
+            with naming(str(item)):
+                stamp = content(item.path) if item.path else _array_content(item)
+            entry = Entry(item.name, folder.settings, [self._keys[item]], f"{stamp} {item.page}", self.extras)
+            if earlier := folder.current(entry):
+                yield then(partial(self._keep, item, earlier))
+                return
+        with opened(item, self.reading) as source:
+            answer = self._kind(source)(self.predictor, source, self.extras, folder.draft if folder else None)
+            if folder:
+                folder.check_free(item.name + suffix for suffix in answer.suffixes.values())
+            yield then(partial(self._unfinished.enter_context, answer.open_files))
+            for step in answer.steps():
+                yield step._replace(finish=partial(self._counted, step, source.size[0] * source.size[1]))
+        yield then(partial(self._conclude, item, answer, entry))
+
+    def _kind(self, source: Source) -> type[Answer]:
+        task = self.predictor.task
+        if not task.dense and (needs_map(task.description, source) if self.patches is None else self.patches):
+            return PatchMap
+        return ANSWERS[task.name]
+
+    def _counted(self, step: Step, pixels: int, outputs: list[Array]) -> None:
+        step.finish(outputs)
+        if step.pixels:
+            self.advance(step.pixels / pixels)
+
+    def _keep(self, item: Item, entry: Entry) -> None:
+        self._record(item, entry, {}, kept=True)
+        self.advance(1)
+
+    def _conclude(self, item: Item, answer: Answer, entry: Entry | None) -> None:
+        self._unfinished.close()
+        entry = replace(entry or Entry(item.name, "", []), facts=answer.facts)
+        if self.folder:
+            drafts = {kind: (item.name + answer.suffixes[kind], draft) for kind, draft in answer.drafts.items()}
+            entry = self.folder.commit(entry, drafts)
+        self._record(item, entry, answer.arrays)
+
+    def _record(self, item: Item, entry: Entry, arrays: dict[str, Array], kept: bool = False) -> None:
+        facts = dict(entry.facts)
+        if "probabilities" in facts:
+            arrays = {"probabilities": np.array(facts.pop("probabilities"), np.float32)}
+        if "patch_size" in facts:
+            facts["patch_size"] = tuple(facts["patch_size"])
+        files = {kind: self.folder.root / name for kind, (name, _) in entry.files.items()} if self.folder else {}
+        names = self.predictor.task.description.class_names
+        self.results[item] = Prediction(item.name, item.path, item.page, names, files, kept, _arrays=arrays, **facts)
+
+
+def _content(path: Path) -> str:
+    """Digests of a file and, for a TIFF, of the files beside it from which GDAL takes its place and its nodata."""
+    beside = []
+    if path.suffix.lower() in (".tif", ".tiff"):
+        beside = [*(Path(f"{path}{suffix}") for suffix in SIDECARS), *map(path.with_suffix, WORLD_FILES)]
+    return " ".join(map(sha256, [path, *filter(Path.is_file, beside)]))
+
+
+def _array_content(item: Item) -> str:
+    array = np.asanyarray(item.array)
+    return f"{digest(np.ma.getdata(array), np.asarray(np.ma.getmask(array))):x} {array.dtype} {item.batch_range}"
+
+
+def predict(
+    model: zoo.ModelLike | Network,
+    inputs: Inputs,
+    out: PathLike | None = None,
+    *,
+    tile: int | None = None,
+    pixel_size: float | str | None = None,
+    bands: Sequence[int] | None = None,
+    value_range: ValueRange | None = None,
+    flips: bool = False,
+    patches: bool | None = None,
+    probabilities: bool = False,
+    overlay: bool = False,
+    geojson: bool = False,
+    overwrite: bool = False,
+    verbose: bool = False,
+) -> Any:
+    """Run a model on images of any size, at its working scale, and answer at each image's own size.
+
+    ```python
+    mask = kc.predict(model, "scene.tif").mask
+    for result in kc.predict("digits_nsl", "scans/", out="results"):
+        print(result.path, result.label, result.probability)
+    ```
+
+    Args:
+        model: A Keras model, a zoo name, a run folder, a `.keras` file, or a `Network` such as a served model.
+        inputs: A file, folder, glob pattern or array, or several. An array is HW, HWC or NHWC.
+        out: A folder for the results. Large rasters are then written window by window, and a rerun carries on.
+        tile: The side, at working scale, of the part of each tile that is kept. It changes memory, not the answer.
+        pixel_size: Metres per pixel, or text such as "30cm", "0.5um" or "40x". It overrides the files'.
+        bands: The bands to use, counted from 1. By default those that the model was trained with, or all but alpha.
+        value_range: The values for black and white. By default those of training, or each image's own.
+        flips: Average over the image and its three mirror images.
+        patches: Whether a classifier maps an image patch by patch. By default it does for slides and large rasters.
+        probabilities: Keep a dense model's probabilities too.
+        overlay: Write a picture of each mask or list of points on its image.
+        geojson: Write outlines or points as GeoJSON.
+        overwrite: Replace the results of another model or input, and files that `predict` did not write.
+        verbose: Show a progress bar.
+
+    Returns:
+        A `Prediction` for one file or one HW or HWC array. A list of them for anything else, a TIFF stack included.
+
+    Raises:
+        FailedImagesError: At the end, if some images could not be done. The others are written, and in its `results`.
+    """
+    metres = None if pixel_size is None else data.parse_pixel_size(pixel_size)
+    wishes = {"probabilities": probabilities, "overlay": overlay, "geojson": geojson}
+    if out is None and (overlay or geojson):
+        raise InputError("`overlay` and `geojson` are files. Pass `out` to say where they go.")
+    if value_range is not None and not (len(value_range) == 2 and -inf < value_range[0] < value_range[1] < inf):
+        raise InputError(f"Expected `value_range` as (black, white) with black below white. Received: {value_range}")
+    predictor = Predictor(model, tile, flips)
+    if patches and predictor.task.dense:
+        raise InputError(f"Only a classifier maps patches, and this model is for {predictor.task.name}.")
+    given = value_range and (float(value_range[0]), float(value_range[1]))
+    trained = predictor.task.description
+    trained.require_raw_images()
+    reading = Reading(predictor.channels, metres, tuple(bands or trained.bands or ()), given, trained.value_range)
+
+    folder = None
+    if out is not None:
+        settings = repr((__version__, fingerprint(predictor.network), reading, flips, patches))
+        folder = Folder(Path(out).expanduser(), hashlib.sha256(settings.encode()).hexdigest(), overwrite)
+    items = list_items(inputs, folder.holds_result if folder else lambda _: False)
+
+    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+    bar = Progress(*columns, console=Console(stderr=True), transient=True, disable=not verbose, refresh_per_second=2)
+    advance = partial(bar.advance, bar.add_task("predicting", total=len(items)))
+    job = Job(predictor, reading, [kind for kind, wanted in wishes.items() if wanted], patches, folder, advance)
+    with bar, small_block_cache():
+        job.run(items)
+    notes = assumptions(predictor.network)
+    if job.leftovers:
+        notes.append(
+            f"{out} also holds {len(job.leftovers):,} file(s) that an earlier job made with another model, other "
+            f"options or other names, such as {job.leftovers[0]}."
+        )
+    for note in notes:
+        if verbose:
+            print(note, file=sys.stderr)
+        else:
+            warnings.warn(note, stacklevel=2)
+    results = list(job.results.values())
+    if job.failures:
+        raise FailedImagesError(results, list(job.failures.values()))
+    return results[0] if is_single(inputs) and len(items) == 1 else results

@@ -1,0 +1,1 @@
+"""Writers of one image's prediction, one for each kind of output."""

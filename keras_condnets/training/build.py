@@ -1,0 +1,83 @@
+"""The model with which a run begins."""
+
+import inspect
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_condnets import models
+from keras_condnets.errors import InputError, unknown
+from keras_condnets.layers import AuxiliaryNetwork, NeighborhoodSimilarity
+from keras_condnets.models.graph import all_layers
+from keras_condnets.tasks.task import require_probabilities
+from keras_condnets.training.plan import Plan, starting_model
+
+
+def build_model(plan: Plan) -> keras.Model:
+    """The plan's architecture with seeded weights, or its trained model with the plan's classes and methods."""
+    keras.utils.set_random_seed(plan.recipe.seed)
+    start = starting_model(plan.recipe)
+    model = _from_architecture(plan) if start is None else _from_trained(start, plan)
+    built, wanted = models.describe(model), plan.recipe.model
+    if built.task != plan.description.task:
+        raise InputError(f"{wanted.start} is for {built.task}, and the data is for {plan.description.task}.")
+    models.redescribe(model, **vars(plan.description) | {"grid": built.grid, "halo": built.halo})
+    had = {type(layer) for layer in all_layers(start)} if start else set()
+    if (
+        wanted.freeze
+        and {type(layer) for layer in all_layers(model)} & {NeighborhoodSimilarity, AuxiliaryNetwork} - had
+    ):
+        raise InputError("model.freeze trains the head alone, so new NSL or conditioning would never learn. Drop one.")
+    (models.freeze if wanted.freeze else models.unfreeze)(model)
+    return model
+
+
+def _from_architecture(plan: Plan) -> keras.Model:
+    wanted = plan.recipe.model
+    factory = models.ARCHITECTURES[str(wanted.start)]
+    accepted = inspect.signature(factory).parameters
+    for key in wanted.options.keys() & {"num_classes", "metadata", *type(wanted).model_fields}:
+        raise InputError(f"model.options cannot set {key}. It comes from the data, or from a key of [model].")
+    for key in wanted.options.keys() - accepted:
+        raise unknown(f"option of {wanted.start}", key, accepted)
+    shared = {"channels", "input_size", "parallel", "normalization", "groups", "modulate", "direct"}
+    arguments = wanted.model_dump(include=shared, exclude_none=True) | wanted.options
+    classes = len(plan.description.class_names)
+    return factory(classes, neighborhood=wanted.neighborhood or None, metadata=_metadata(plan), **arguments)
+
+
+def _from_trained(start: keras.Model, plan: Plan) -> keras.Model:
+    wanted, metadata = plan.recipe.model, _metadata(plan)
+    changes_kind = wanted.normalization and not (metadata and wanted.normalization in ("batch", "group"))
+    if wanted.options or wanted.groups or wanted.parallel is not None or changes_kind:
+        raise InputError(
+            f"{wanted.start} is built already, so model.options, groups and parallel cannot apply, and normalization "
+            "only as the batch or group statistics of a conditional model."
+        )
+    side = plan.input_size
+    grey = np.full((1, side, side, start.inputs[0].shape[-1]), 128, np.float32)
+    require_probabilities(np.asarray(start(grey))[0], str(wanted.start))
+    model = models.adapt(start, class_names=plan.description.class_names, channels=wanted.channels)
+    models.unfreeze(model)
+    sizes = [layer.size for layer in all_layers(model) if isinstance(layer, NeighborhoodSimilarity)]
+    if sizes and wanted.neighborhood not in (None, *sizes):
+        raise InputError(f"{wanted.start} has a neighborhood of {sizes[0]}, which its weights depend on.")
+    if wanted.neighborhood and not sizes:
+        model = models.insert_similarity(model, size=wanted.neighborhood)
+    if metadata:
+        options = wanted.model_dump(include={"modulate", "direct"}, exclude_none=True)
+        kind: Any = wanted.normalization
+        model = models.conditionalize(model, metadata, kind=kind, **options)
+    return model
+
+
+def _metadata(plan: Plan) -> dict[str, Any] | None:
+    """Each column's categories or range, from the training data alone."""
+    if not plan.recipe.model.conditional:
+        return None
+    columns = plan.splits.train.metadata(plan.recipe.data.metadata)
+    return {
+        name: values if values.dtype == object else (np.fmin.reduce(values), np.fmax.reduce(values))
+        for name, values in columns.items()
+    }
