@@ -18,6 +18,7 @@ def choose_class(probabilities: Tensor, threshold: float) -> Tensor:
 
 class Classification(Task):
     name = "classification"
+    target = output = "label"
     dense = False
     losses = ("cross_entropy",)
     rankings = ("accuracy", "balanced_accuracy", "auc")

@@ -17,6 +17,7 @@ class Detection(Task):
     """Points are x, y in pixels, with (0, 0) the centre of the top-left pixel."""
 
     name = "detection"
+    target = output = "points"
     dense = True
     losses = ("cross_entropy",)
     rankings = ("f_score",)

@@ -16,6 +16,7 @@ class Segmentation(Task):
     """Of two classes the second is the foreground, and is the one scored. More are scored by their mean."""
 
     name = "segmentation"
+    target = output = "mask"
     dense = True
     losses = ("cross_entropy+dice", "cross_entropy+jaccard", "cross_entropy", "dice", "jaccard")
     rankings = ("dice", "iou", "accuracy")

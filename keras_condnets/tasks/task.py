@@ -57,6 +57,10 @@ class Task(ABC):
     """
 
     name: ClassVar[TaskName]
+    target: ClassVar[str]
+    """The role of the column that holds its targets. Readers of targets are keyed by it."""
+    output: ClassVar[str]
+    """The kind of prediction that it makes. Writers, reports and serving replies are keyed by it."""
     dense: ClassVar[bool]
     """Whether the output is a map. A dense model trains on crops, and a classifier on resized images."""
     losses: ClassVar[tuple[str, ...]]
