@@ -2,11 +2,15 @@
 
 import difflib
 import importlib
+import os
+import reprlib
 import struct
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from types import ModuleType
+from numbers import Integral
+from pathlib import Path
+from types import ModuleType, UnionType
 
 from keras_condnets.types import PathLike
 
@@ -23,6 +27,28 @@ def unknown(what: str, name: object, known: Iterable[str]) -> InputError:
     hint = f" Did you mean {folded[nearest[0]]!r}?" if nearest else ""
     listed = ", ".join(choices[:20]) + (f" and {len(choices) - 20} more" if len(choices) > 20 else "")
     return InputError(f"Unknown {what} {name!r}.{hint} Choose from: {listed}.")
+
+
+def require_type(name: str, value: object, kind: type | UnionType, expected: str) -> None:
+    """Raise unless the argument `name` is an instance of `kind`, which `expected` puts into words."""
+    if not isinstance(value, kind):
+        raise InputError(f"Expected `{name}` as {expected}. Received: {reprlib.repr(value)} ({type(value).__name__})")
+
+
+def require_count(name: str, value: object, most: int, least: int = 1) -> None:
+    """Raise unless the argument `name` is a whole number from `least` to `most`."""
+    if isinstance(value, bool) or not isinstance(value, Integral) or not least <= int(value) <= most:
+        raise InputError(
+            f"Expected `{name}` as a whole number from {least} to {most:,}. Received: {reprlib.repr(value)}"
+        )
+
+
+def as_path(name: str, value: PathLike) -> Path:
+    """The argument `name` as a path, with `~` expanded. Empty text is refused, since it would mean this folder."""
+    require_type(name, value, str | os.PathLike, "a path")
+    if not (text := os.fsdecode(value)) or "\0" in text:
+        raise InputError(f"Expected `{name}` as a path. Received: {reprlib.repr(text)}")
+    return Path(os.path.expanduser(text))  # noqa: PTH111 - `Path.expanduser` raises for "~name" of no user.
 
 
 def import_extra(module: str, extra: str) -> ModuleType:
@@ -45,6 +71,10 @@ def naming(path: PathLike) -> Iterator[None]:
         raise InputError(f"{path}: No such file.") from error
     except UnicodeDecodeError as error:
         raise InputError(f"{path}: Not UTF-8 text. Save it as UTF-8 (in Excel, as 'CSV UTF-8').") from error
+    except RecursionError:
+        raise InputError(f"{path}: Cannot be read: it is nested too deeply.") from None
+    except MemoryError:
+        raise InputError(f"{path}: Cannot be read: it is too large for this machine's memory.") from None
     except (OSError, ValueError, SyntaxError, EOFError, struct.error, zlib.error) as error:  # Decoders use them all.
         reason = getattr(error, "strerror", None) or error.__cause__ or error
         raise InputError(f"{path}: Cannot be read: {str(reason).rstrip('.')}.") from error
