@@ -4,11 +4,14 @@ from dataclasses import replace
 from typing import Any
 
 import keras
+import numpy as np
+from numpy.typing import ArrayLike
 
 from keras_condnets.errors import InputError
 from keras_condnets.layers.described import Described, Description, TaskName, numbered
 from keras_condnets.models.graph import all_layers
 from keras_condnets.models.receptive_field import tiling
+from keras_condnets.types import Array
 
 
 def describe(model: keras.Model) -> Description:
@@ -31,11 +34,27 @@ def redescribe(model: keras.Model, **changes: Any) -> None:
     after = replace(before, **changes)
     if len(after.class_names) != len(before.class_names):
         raise InputError(f"The model has {len(before.class_names)} classes. Received: {list(after.class_names)}")
-    carriers = [layer for layer in all_layers(model) if isinstance(layer, Described)]
-    if not carriers:
-        raise InputError(f"{model.name} has nowhere to keep a description. Pass it through `models.adapt` first.")
-    for carrier in carriers:
+    for carrier in carriers(model, required=True):
         carrier.description = after
+
+
+def seen_images(model: keras.Model) -> Array:
+    """The sorted uint64 digests of the images that any part of `model` is known to have been trained on."""
+    return np.unique(np.concatenate([np.zeros(0, np.uint64), *(carrier.seen for carrier in carriers(model))]))
+
+
+def add_seen_images(model: keras.Model, digests: ArrayLike) -> None:
+    """Record that `model` was trained on the images with these digests. They are saved and copied with it."""
+    for carrier in carriers(model, required=True):
+        carrier.seen = np.union1d(carrier.seen, np.asarray(digests, np.uint64))
+
+
+def carriers(model: keras.Model, required: bool = False) -> list[Described]:
+    """The layers that hold a model's description. There are several if it was put together from several models."""
+    found = [layer for layer in all_layers(model) if isinstance(layer, Described)]
+    if required and not found:
+        raise InputError(f"{model.name} has nowhere to keep a description. Pass it through `models.adapt` first.")
+    return found
 
 
 def measured(model: keras.Model) -> keras.Model:

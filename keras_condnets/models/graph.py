@@ -7,6 +7,7 @@ import keras
 from numpy.typing import NDArray
 
 from keras_condnets.errors import InputError
+from keras_condnets.layers.described import Described
 from keras_condnets.types import Tensor
 
 
@@ -115,9 +116,12 @@ def copy_of(layer: Any, **changes: Any) -> Any:
         shape = layer.output.shape[1:] if "output_shape" in layer.get_config() else None
         return keras.layers.Lambda(layer.function, shape, layer.mask, layer.arguments, name=layer.name)
     try:
-        return type(layer).from_config(layer.get_config() | changes)
+        twin = type(layer).from_config(layer.get_config() | changes)
     except (NotImplementedError, TypeError) as error:
         raise InputError(f"Layer {layer.name!r} cannot be copied: it needs a working `get_config`. {error}") from error
+    if isinstance(layer, Described):
+        twin.seen = layer.seen
+    return twin
 
 
 def _lone(tensors: list[Tensor]) -> Any:

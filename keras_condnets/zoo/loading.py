@@ -1,6 +1,7 @@
 """Finding a model by zoo name, path or URL, and loading it."""
 
 import os
+import tomllib
 import zipfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,11 +9,15 @@ from typing import Any, TypeAlias
 
 import keras
 import keras_condnets_zoo
+import numpy as np
 
 from keras_condnets import models
-from keras_condnets.errors import InputError, root_cause, unknown
+from keras_condnets.errors import InputError, naming, root_cause, unknown
+from keras_condnets.layers.described import SEEN
+from keras_condnets.models.description import add_seen_images
+from keras_condnets.storage import sha256
 from keras_condnets.types import PathLike
-from keras_condnets.zoo.cards import CARD, Card, read_card, verified_model
+from keras_condnets.zoo.cards import CARD, MODEL, RECIPE, Card, read_card, verified_model
 
 ROOT = Path(keras_condnets_zoo.__file__).parent
 
@@ -84,11 +89,33 @@ def load(
         model = as_model(keras.saving.load_model(file, compile=False, safe_mode=True))
     except (ValueError, TypeError, KeyError, OSError, zipfile.BadZipFile) as error:
         raise InputError(f"Keras cannot load {file}: {root_cause(error)}") from error
+    if path.is_dir() or _is_a_runs_model(file):
+        _complete_from_run(model, file.parent)
     if description or any(argument is not None for argument in (num_classes, channels, class_names)):
         model = models.adapt(model, num_classes=num_classes, channels=channels, class_names=class_names, **description)
     if freeze:
         models.freeze(model)
     return model
+
+
+def _is_a_runs_model(file: Path) -> bool:
+    """Whether this is the file that the card beside it describes, and not another that was saved in its place."""
+    try:
+        return read_card(file.parent)["sha256"].get(MODEL) == sha256(file)
+    except InputError:
+        return False
+
+
+def _complete_from_run(model: keras.Model, folder: Path) -> None:
+    """Give a model what a run of format 1 kept beside its file: the digests of its training images, and its crop."""
+    if (folder / SEEN).exists():
+        with naming(folder / SEEN):
+            add_seen_images(model, np.load(folder / SEEN))
+    if (folder / RECIPE).exists() and "crop" not in read_card(folder)["description"]:
+        with naming(folder / RECIPE):
+            crop = tomllib.loads((folder / RECIPE).read_text(encoding="utf-8")).get("data", {}).get("crop")
+            if crop:
+                models.redescribe(model, crop=crop)
 
 
 def as_model(model: ModelLike) -> keras.Model:

@@ -4,6 +4,8 @@ import pytest
 
 import keras_condnets as kc
 from keras_condnets.models import adapt, describe, redescribe
+from keras_condnets.models.description import add_seen_images, seen_images
+from keras_condnets.models.graph import with_policy
 
 IMAGES = np.random.default_rng(0).uniform(0, 255, (4, 28, 28, 3)).astype("float32")
 
@@ -73,3 +75,13 @@ def test_known_names_keep_their_part_of_the_head(model):
     np.testing.assert_allclose(
         adapt(model, class_names=["h", "c"])(IMAGES), kept / kept.sum(1, keepdims=True), atol=1e-5
     )
+
+
+def test_the_digests_of_the_training_images_survive_every_copy(tmp_path):
+    model, digests = kc.models.unet(widths=(4, 4)), [3, 2**64 - 1]
+    add_seen_images(model, digests)
+    image = keras.Input((None, None, 3))
+    model = adapt(keras.Model(image, model(image)), num_classes=3, channels=1)
+    model = kc.models.conditionalize(kc.models.insert_similarity(model, size=3), {"site": ["a", "b"]})
+    kc.training.with_metadata(with_policy(model, "mixed_bfloat16")).save(tmp_path / "model.keras")
+    assert seen_images(kc.zoo.load(tmp_path / "model.keras")).tolist() == digests

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import keras_condnets as kc
+from keras_condnets.models.description import seen_images
 
 IMAGES = np.random.default_rng(0).integers(0, 256, (8, 30, 30, 1), "uint8")
 LABELS = np.arange(8) % 3
@@ -86,3 +87,16 @@ def test_loading_runs_no_code(tmp_path):
     keras.Sequential([keras.Input((4, 4, 1)), keras.layers.Lambda(lambda x: x)]).save(tmp_path / "code.keras")
     with pytest.raises(kc.InputError, match="Lambda"):
         kc.zoo.load(tmp_path / "code.keras")
+
+
+def test_a_run_of_format_1_gives_its_model_its_digests_and_its_crop(entry):
+    np.save(entry / "seen_images.npy", np.array([2**63 + 1, 5], np.uint64))
+    recipe = entry / "recipe.toml"
+    recipe.write_text(recipe.read_text().replace("[data]\n", "[data]\ncrop = 20\n"))
+    for path in (entry, entry / "model.keras"):
+        model = kc.zoo.load(path)
+        assert (seen_images(model).tolist(), kc.models.describe(model).crop) == ([5, 2**63 + 1], 20)
+
+    kc.models.digit_net().save(entry / "model.keras")
+    unrelated = kc.zoo.load(entry / "model.keras")
+    assert (len(seen_images(unrelated)), kc.models.describe(unrelated).crop) == (0, None)
