@@ -1,9 +1,12 @@
-# Each target installs what it needs, into .venv, with nothing but Python 3.11+ and make.
+# Each target installs what it needs at the versions in locks/, with nothing but Python 3.11 to 3.14 and make.
 PYTHON ?= python3
 BIN := .venv/bin
-INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python
+LOCK := locks/main.txt
+INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode
+LOCKED := $(INSTALL) --constraints $(LOCK) --build-constraints $(LOCK)
+COMPILE := $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --custom-compile-command "make lock"
 
-.PHONY: demo test test-jax lint oracle wheel
+.PHONY: demo test test-jax lint oracle wheel lock
 
 demo: .venv/.installed
 	$(BIN)/keras-condnets demo
@@ -11,10 +14,11 @@ demo: .venv/.installed
 test: .venv/.installed-dev
 	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
 
-# The layers and models on Keras's JAX backend, where TensorFlow is not installed.
+# The kernels, layers and models on Keras's JAX backend, where TensorFlow is not installed.
 test-jax: .venv-jax/.installed
-	KERAS_BACKEND=jax .venv-jax/bin/pytest tests/test_jax_backend.py tests/models/test_factories.py \
-		-k "jax_backend or (trains and (cifar_net or unet-both))"
+	KERAS_BACKEND=jax .venv-jax/bin/pytest tests/test_jax_backend.py tests/ops/test_windows.py \
+		tests/layers/test_conditional_normalization.py tests/models/test_factories.py \
+		-k "jax_backend or gradient or precision_is or (trains and (cifar_net or unet-both))"
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .
@@ -25,30 +29,34 @@ lint: .venv/.installed-dev
 oracle: .venv/.installed-dev .venv-tf215/.installed
 	KERAS_CONDNETS_TF215_PYTHON=$(CURDIR)/.venv-tf215/bin/python $(BIN)/pytest tests/ops/test_similarity_addons.py
 
-wheel: .venv/.installed-dev
+wheel: | $(BIN)/uv
 	rm -rf build dist
-	$(BIN)/uv build --quiet
+	$(BIN)/uv build --quiet --build-constraints $(LOCK)
+
+# Keeps every version that still fits. ARGS=--upgrade takes the newest ones.
+lock: | $(BIN)/uv
+	$(COMPILE) $(ARGS) --all-extras setup.cfg locks/tools.in --overrides locks/overrides.in --output-file $(LOCK)
+	$(COMPILE) $(ARGS) locks/tf215.in --output-file locks/tf215.txt
 
 $(BIN)/uv:
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet uv
+	$(BIN)/pip install --quiet --constraint $(LOCK) uv
 
-.venv/.installed: setup.cfg | $(BIN)/uv
-	$(INSTALL) $(BIN)/python --editable .
+.venv/.installed: setup.cfg $(LOCK) | $(BIN)/uv
+	$(LOCKED) --python $(BIN)/python --editable . uv
 	touch $@
 
-.venv/.installed-dev: setup.cfg | $(BIN)/uv
-	$(INSTALL) $(BIN)/python --editable '.[dev]'
+.venv/.installed-dev: setup.cfg $(LOCK) | $(BIN)/uv
+	$(LOCKED) --python $(BIN)/python --editable '.[dev]' uv
 	touch $@ .venv/.installed
 
-# TensorFlow Addons ended with TensorFlow 2.15, which also stands in for an older model server. It needs Python 3.11.
-.venv-tf215/.installed: | $(BIN)/uv
+.venv-tf215/.installed: locks/tf215.txt | $(BIN)/uv
 	$(BIN)/uv venv --quiet --clear --python 3.11 .venv-tf215
-	$(INSTALL) .venv-tf215/bin/python tensorflow==2.15.1 tensorflow-addons==0.23.0 tensorflow-serving-api==2.15.1
+	$(INSTALL) --python .venv-tf215/bin/python --requirements locks/tf215.txt
 	touch $@
 
-.venv-jax/.installed: setup.cfg | $(BIN)/uv
+.venv-jax/.installed: setup.cfg $(LOCK) | $(BIN)/uv
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .venv-jax
-	$(INSTALL) .venv-jax/bin/python keras jax lazy-loader pydantic hypothesis pytest
-	$(INSTALL) .venv-jax/bin/python --no-deps --editable .
+	$(LOCKED) --python .venv-jax/bin/python keras jax lazy-loader pydantic hypothesis pytest
+	$(LOCKED) --python .venv-jax/bin/python --no-deps --editable .
 	touch $@

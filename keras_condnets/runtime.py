@@ -1,4 +1,7 @@
-"""The machine and the process: what the hardware can do, prefetching, and TensorFlow's memory."""
+"""The machine and the process: what the hardware can do, prefetching, and TensorFlow's memory.
+
+Every use of another library's private names is here. Each only saves time or memory, so each has a fallback.
+"""
 
 import gc
 import logging
@@ -9,18 +12,33 @@ from collections import deque
 from collections.abc import Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from importlib import import_module
+from operator import attrgetter
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
-import tensorflow as tf
-from numpy._core._multiarray_umath import __cpu_features__ as instructions
-from tensorflow.python.framework.ops import gradient_registry
-from tensorflow.python.util._pywrap_util_port import IsMklEnabled as uses_onednn
+
+def _private(module: str, name: str, fallback: Any) -> Any:
+    """A name that any release of its library may move, or `fallback` if that has happened."""
+    try:
+        return attrgetter(name)(import_module(module))
+    except (ImportError, AttributeError):
+        return fallback
+
+
+def _cpu_has(instructions: str) -> bool:
+    return bool(_private("numpy._core._multiarray_umath", "__cpu_features__", {}).get(instructions))
+
+
+def _gpus() -> list[dict[str, Any]]:
+    import tensorflow as tf
+
+    return [tf.config.experimental.get_device_details(gpu) for gpu in tf.config.get_visible_devices("GPU")]
 
 
 def hardware_name() -> str:
-    if gpus := tf.config.list_physical_devices("GPU"):
-        return f"{len(gpus)} x {tf.config.experimental.get_device_details(gpus[0]).get('device_name', 'GPU')}"
+    if gpus := _gpus():
+        return f"{len(gpus)} x {gpus[0].get('device_name', 'GPU')}"
     info = Path("/proc/cpuinfo")
     named = re.search(r"model name\s*: (.+)", info.read_text()) if info.exists() else None
     return f"{os.cpu_count()} cores of {named[1] if named else platform.machine()}"
@@ -28,15 +46,15 @@ def hardware_name() -> str:
 
 def has_bfloat16() -> bool:
     """Whether that type is native here. Emulated, a convolution takes over ten times as long as in float32."""
-    if gpus := tf.config.get_visible_devices("GPU"):
-        return bool(tf.config.experimental.get_device_details(gpus[0]).get("compute_capability", (0, 0)) >= (8, 0))
-    return bool(instructions["AVX512BF16"])
+    if gpus := _gpus():
+        return bool(gpus[0].get("compute_capability", (0, 0)) >= (8, 0))
+    return _cpu_has("AVX512BF16")
 
 
 def stalls_on_one_image() -> bool:
     """Without AVX-512, oneDNN convolves a batch of one in its reference kernel, a hundred times slower than two."""
-    avx2_only = instructions["AVX2"] and not instructions["AVX512F"]
-    return bool(avx2_only and uses_onednn() and not tf.config.get_visible_devices("GPU"))
+    uses_onednn = _private("tensorflow.python.util._pywrap_util_port", "IsMklEnabled", lambda: True)
+    return bool(_cpu_has("AVX2") and not _cpu_has("AVX512F") and uses_onednn() and not _gpus())
 
 
 T = TypeVar("T")
@@ -64,16 +82,17 @@ def disposable_graphs() -> Iterator[None]:
     model alive. `clear_session` does not reach that registry, and it has no public way to remove an entry.
     """
 
-    def is_news(record: logging.LogRecord) -> bool:  # TensorFlow takes each new model for a needless retracing.
+    def keep(record: logging.LogRecord) -> bool:  # TensorFlow takes each new model for a needless retracing.
         return "triggered tf.function retracing" not in record.getMessage()
 
-    known = set(gradient_registry.list())
-    tf.get_logger().addFilter(is_news)
+    registry = _private("tensorflow.python.framework.ops", "gradient_registry._registry", {})
+    known, logger = set(registry), logging.getLogger("tensorflow")
+    logger.addFilter(keep)
     try:
         yield
     finally:
-        tf.get_logger().removeFilter(is_news)
-        for name in set(gradient_registry.list()) - known:
+        logger.removeFilter(keep)
+        for name in set(registry) - known:
             if name.startswith("CustomGradient-"):
-                del gradient_registry._registry[name]
+                del registry[name]
         gc.collect()

@@ -12,7 +12,6 @@ import numpy as np
 import tensorflow as tf
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, text_format
 from numpy.typing import ArrayLike
-from tensorflow.core.framework.tensor_pb2 import TensorProto
 
 from keras_condnets.errors import InputError
 from keras_condnets.layers import Description
@@ -62,7 +61,7 @@ def rest_request(signature: str, content: bytes) -> dict[str, Any]:
 
 def unpack(tensor: bytes) -> Array:
     """A serialised `TensorProto` as an array."""
-    return np.asarray(tf.make_ndarray(TensorProto.FromString(tensor)))
+    return np.asarray(tf.make_ndarray(tf.make_tensor_proto(0).FromString(tensor)))  # The class has no public name.
 
 
 # On the wire a map is a list of pairs, and a nested message is bytes: so tensors need no declaration here.
