@@ -1,4 +1,4 @@
-"""`keras-condnets list`, which reads the cards itself to answer without loading TensorFlow."""
+"""`keras-condnets list`, which reads the cards itself so that it need not load TensorFlow."""
 
 import json
 from pathlib import Path
@@ -15,7 +15,7 @@ def list_models() -> None:
         megabytes = path.with_name("model.keras").stat().st_size / 1e6
         scores = ", ".join(f"{name} {percent(found[card['metric']])}" for name, found in card["scores"].items())
         console.print(path.parent.name, style="bold", end="")
-        console.print(f"  {card['task']}, {card['parameters']:,} weights, {megabytes:.1f} MB")
+        console.print(f"  {card['task']}, {card['parameters']:,} parameters, {megabytes:.1f} MB")
         for line in (card["about"]["summary"], f"Test {card['metric']}: {scores}", f"Terms: {card['about']['terms']}"):
             console.print(f"  {line}")
         console.print()

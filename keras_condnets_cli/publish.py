@@ -27,6 +27,9 @@ def publish(
     twin: Annotated[
         str | None, typer.Option(metavar="RUN", help="A run without the method, whose scores go on the card.")
     ] = None,
+    digests: Annotated[
+        bool, typer.Option(help="Include digests of the images that the model has seen, which evaluate leaves out.")
+    ] = True,
     overwrite: options.Overwrite = False,
 ) -> None:
     """Turn a run into an entry that others can load, with a readable model card. Uploads nothing."""
@@ -35,8 +38,16 @@ def publish(
     with library():
         import keras_condnets as kc
 
-        card = kc.zoo.card(kc.serving.publish(run, folder, name=name, twin=twin, overwrite=overwrite, **about))
+        entry = kc.serving.publish(run, folder, name=name, twin=twin, digests=digests, overwrite=overwrite, **about)
+        card = kc.zoo.card(entry)
     say(f"Wrote {folder}. Read its README.md before you share it: it names your classes and domains.")
+    if "digests" in card["data"]:
+        say(
+            "It includes digests of the images that the model has seen, so that evaluate can leave those out. Whoever "
+            "has an image can test whether it was used. --no-digests leaves the digests out."
+        )
+    else:
+        say("It has no image digests, so evaluate cannot leave out the images that the model has seen.")
     if missing := [f"--{key.replace('_', '-')}" for key in texts if not card["about"].get(key)]:
         say(f"The card still lacks {', '.join(missing)}.")
     say("Put the folder on any https host, or on Hugging Face:")

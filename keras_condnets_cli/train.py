@@ -34,4 +34,9 @@ def train(
     rows = [(part, name, *map(percent, scores.values())) for part in parts for name, scores in parts[part].items()]
     print_table(["", "domain", *(name.replace("_", " ") for name in card["validation"])], rows, text_columns=2)
     say(card["run"]["selection_rule"])
+    if "split" in card["data"]:
+        for domain, count in card["data"]["split"]["test_left_out"].items():
+            say(f"Left out {count:,} test image(s) of {domain}, which the starting weights had seen.")
+        if card["data"]["split"]["validation_trained_on"]:
+            say("Warning: the starting weights were trained on the validation images, so those scores are too high.")
     say(f"The run is in {out}. Next: keras-condnets predict {shlex.quote(str(out))} IMAGES --out results")

@@ -1,11 +1,13 @@
-"""What ties examples together, so that they must not lie on both sides of a split."""
+"""Leakage: what ties examples together across a split, and which examples a model has already seen."""
 
 from collections.abc import Iterable
 from itertools import chain
+from typing import Literal, TypeAlias
 
 import numpy as np
 import pandas as pd
 
+from keras_condnets.data.dataset import Dataset
 from keras_condnets.data.images.geo import earth_centred, east_and_north
 from keras_condnets.data.listing import Problems
 from keras_condnets.types import Array
@@ -13,6 +15,29 @@ from keras_condnets.types import Array
 GROUP_ROLES = ("group", "source_image")
 _SLACK = 1.05  # Coordinates and pixel sizes come rounded.
 _FINEST_MAP = 1e-3  # Metres per pixel. With a finer image, coordinates are those of a laboratory, not of a tile.
+
+Use: TypeAlias = Literal["trained", "validated", "adapted"]
+_TAGS: dict[Use, int] = {"trained": 0, "validated": 0x9E3779B97F4A7C15, "adapted": 0xC2B2AE3D27D4EB4F}
+"""A model carries one set of numbers: each image's digest XOR the tag of its use. Saved models fix these values."""
+
+
+def tagged(digests: Array, use: Use) -> Array:
+    """The numbers under which a model records this use of these images. Tagging them again gives the digests back."""
+    return np.asarray(digests ^ np.uint64(_TAGS[use]))
+
+
+def earlier_uses(dataset: Dataset, seen: Array) -> Array:
+    """For each example, how the model that carries `seen` has used it.
+
+    That is the first that applies of "trained", "validated", "same_group" (the example is new, but shares a group with
+    one in `dataset` that was trained on), "adapted" (it was used without its label) and "".
+    """
+    trained, validated, adapted = (dataset.is_among(tagged(seen, use)) for use in _TAGS)
+    same_group = np.zeros(len(dataset), bool)
+    for codes in group_codes(dataset.table).values():
+        same_group |= outranked(codes, trained.astype(int))
+    uses = {"trained": trained, "validated": validated, "same_group": same_group, "adapted": adapted}
+    return np.select(list(uses.values()), list(uses), "")
 
 
 def group_codes(table: pd.DataFrame) -> dict[str, Array]:
@@ -90,7 +115,7 @@ class Tiles:
 
     def beside(self, chosen: Array) -> Array:
         """Which rows touch one of the `chosen` rows without being one of them."""
-        taken = np.zeros(len(self._rows) + 1, bool)  # The spare entry answers for -1.
+        taken = np.zeros(len(self._rows) + 1, bool)  # Index -1 falls on the spare entry.
         taken[self.spots[chosen & (self.spots >= 0)]] = True
         near = taken.copy()
         near[self._touching[taken[self._touching].any(axis=1)]] = True

@@ -18,7 +18,7 @@ _KEPT_WHOLE = {"group": "groups", "source_image": "crops of one image"}
 
 
 class Splits(NamedTuple):
-    """The three parts of a dataset, and a sentence for reports that says how they were made."""
+    """The three parts of a dataset, and a description of how they were made. That is for people: no code parses it."""
 
     train: Dataset
     validation: Dataset
@@ -37,7 +37,7 @@ def split(dataset: Dataset, *, hold_out: Iterable[str] = (), validation: float =
     >>> train, validation, test, rule = split(load("patches.csv"), hold_out=["site-D"])
     """
     if not 0 <= validation < 1:
-        raise InputError(f"Expected validation as a share from 0 up to 1, such as 0.15, got {validation}.")
+        raise InputError(f"Expected validation as a share from 0 up to 1, such as 0.15. Received: {validation}")
     table = dataset.table
     held = _domains_named(dataset, [hold_out] if isinstance(hold_out, str) else hold_out)
     is_held = table["domain"].isin(held).to_numpy()
@@ -49,31 +49,31 @@ def split(dataset: Dataset, *, hold_out: Iterable[str] = (), validation: float =
         report_divided_groups(table, pd.Series(names[sides]), problems)
         problems.check()
 
-    tested = [f"the held-out {', '.join(held)}"] * bool(held) + ["the rows marked test"] * bool(marked_test.any())
-    rule = [f"Test is {' and '.join(tested)}"] if tested else []
+    tested = [f"the held-out domain{'s' * (len(held) > 1)} {', '.join(held)}"] * bool(held)
+    tested += ["the rows marked test"] * bool(marked_test.any())
+    rule = [f"The test set is {' and '.join(tested)}."] if tested else []
     kept = np.ones(len(table), bool)
     notes = []
     for reason, leaking, drop in _leaks(dataset, sides):
         if count := int((leaking & kept).sum()):
-            notes.append(f"{count:,} on the training side that {reason} were {'left out' if drop else 'kept'}")
+            notes.append(f"{'Left out' if drop else 'Kept'} {count:,} training or validation image(s) that {reason}.")
             kept &= ~(leaking & drop)
 
     pool = np.flatnonzero(kept & (sides == _TRAIN))
     if not len(pool):
-        why = "; ".join(rule + notes) or "No row is marked train"
-        fix = "" if is_held.all() else " --column split= sets the marks aside."
-        raise InputError(f"Nothing of {dataset.name} is left to train on. {why}.{fix}")
+        why = " ".join(rule + notes) or "No row is marked train."
+        fix = "" if is_held.all() else " Pass `--column split=` to ignore the split column."
+        raise InputError(f"Nothing of {dataset.name} is left to train on. {why}{fix}")
     if (kept & (sides == _VALIDATION)).any():
-        rule.append("validation is the rows marked so")
+        rule.append("The validation set is the rows marked validation.")
     elif validation:
         drawn, border, how = _draw_validation(dataset.select(pool), validation, np.random.default_rng(seed))
         sides[pool[drawn]], kept[pool[border]] = _VALIDATION, False
-        rule.append(f"validation is {drawn.mean():.0%} of the training data, drawn with seed {seed}{how}")
+        rule.append(f"The validation set is a random {drawn.mean():.0%} of the training data (seed {seed}){how}")
     else:
-        rule.append("there is no validation set")
-    sentence = "; ".join(rule + notes)
+        rule.append("There is no validation set.")
     train, checked, test = (dataset.select(kept & (sides == side)) for side in (_TRAIN, _VALIDATION, _TEST))
-    return Splits(train, checked, test, f"{sentence[0].upper()}{sentence[1:]}.")
+    return Splits(train, checked, test, " ".join(rule + notes))
 
 
 def _domains_named(dataset: Dataset, names: Iterable[str]) -> list[str]:
@@ -90,7 +90,7 @@ def _domains_named(dataset: Dataset, names: Iterable[str]) -> list[str]:
 
 
 def _leaks(dataset: Dataset, sides: Array) -> Iterator[tuple[str, Array, bool]]:
-    """For each way in which rows can give away a later split: its wording, those rows, and whether they have to go."""
+    """For each kind of leak into a later split: its wording, the leaking rows, and whether to leave them out."""
     if sides.min(initial=_TEST) == sides.max(initial=_TRAIN):
         return
     yield "duplicate an image of another split", outranked(dataset.copies(), sides), True
@@ -123,8 +123,8 @@ def _draw_validation(pool: Dataset, share: float, random: np.random.Generator) -
             "the validation rows in a `split` column."
         )
     strata = " and ".join(["class"] * by_class + ["domain"] * bool(domains.any()))
-    how = (f" by {strata}" if strata else "") + (f", never dividing {whole}" if whole else ", image by image")
-    return drawn, border, how + (f" ({border.sum():,} tiles along its edge were left out)" if border.any() else "")
+    how = (f", stratified by {strata}" if strata else "") + (f", keeping {whole} together." if whole else ".")
+    return drawn, border, how + (f" Left out {border.sum():,} map tile(s) that touch it." if border.any() else "")
 
 
 def _cut_mosaics(
@@ -186,7 +186,7 @@ def draw_units(units: Array, labels: Array | None, domains: Array, share: float,
         if sum(count * (2 * share - (2 * taken[s] + count) / totals[s]) for s, count in holding(unit)) > 0:
             take(unit, protected=after_domains)
 
-    # Where domains cannot be divided, that leaves far too little. Then whole domains have to serve.
+    # If domains cannot be divided, far too few rows were drawn. Then whole domains are drawn.
     sizes, quota = np.bincount(units).tolist(), share * len(units)
     if taken[-1] < quota / 2:
         for unit in order:

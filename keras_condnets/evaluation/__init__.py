@@ -1,6 +1,6 @@
-"""Scores per domain, and plots of what a model's features make of domains.
+"""Scores per domain, and plots of how a model's features depend on the domain.
 
-Training imports this package for its tallies alone, so the rest, with its plotting libraries, loads on first use.
+Training imports this package only for scoring, so the rest, with its plotting libraries, loads on first use.
 """
 
 from typing import TYPE_CHECKING

@@ -1,7 +1,6 @@
 """A model and labelled data go in, a report comes out."""
 
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import keras
@@ -10,9 +9,8 @@ import numpy as np
 import keras_condnets
 from keras_condnets import zoo
 from keras_condnets.data import Dataset
-from keras_condnets.data.columns import text_key
-from keras_condnets.errors import InputError, unknown
-from keras_condnets.evaluation.provenance import Origin, read_for, select_rows
+from keras_condnets.errors import InputError, as_path, require_count, require_type, unknown
+from keras_condnets.evaluation.provenance import Origin, read_for, require_model_and_data, select_rows
 from keras_condnets.evaluation.report import (
     FORMAT,
     DomainSummary,
@@ -24,7 +22,7 @@ from keras_condnets.evaluation.report import (
     class_summaries,
     notes,
 )
-from keras_condnets.evaluation.scoring import LEVEL, in_turns, intervals, resampling_units, tally_dataset
+from keras_condnets.evaluation.scoring import LEVEL, interleaved, intervals, resampling_units, tally_dataset
 from keras_condnets.evaluation.views import Panel, View, view_of
 from keras_condnets.inference import Predictor
 from keras_condnets.storage import refuse_to_overwrite, write_json, write_text
@@ -33,6 +31,7 @@ from keras_condnets.types import Array, PathLike
 from keras_condnets.zoo.cards import MODEL
 
 JSON, PAGE = "report.json", "report.html"
+MOST_EXAMPLES, MOST_RESAMPLES = 10_000, 100_000
 
 
 def evaluate(
@@ -55,11 +54,15 @@ def evaluate(
     report["pooled"]["scores"]["auc"], report["worst_domain"], report["gap"]
     ```
 
+    Images that the model, or the weights that it started from, was trained on are recognised by their content. They
+    are left out of the scores, and counted in `report["data"]["left_out"]`.
+
     Args:
         model: A model, a zoo name, a run folder or a `.keras` file. The gap needs a card, so a zoo name or a run.
         data: A manifest, a folder, a `.npz` file, a TFDS name, or a `Dataset` with the model's classes.
         out: A folder in which to write `report.json` and `report.html`.
         split: "test", "validation", "train" or "all". By default the first of test, validation and all that has rows.
+            Training images are scored only if you ask for "train" or "all", and the report then warns of them.
         changes: Data options by dotted key, as in `{"data.columns.domain": "site"}`. They replace those that carry
             over from the model's recipe, and `None` removes one.
         metric: The score that ranks domains and gives the gap. By default the one that the model was selected by.
@@ -68,13 +71,21 @@ def evaluate(
         seed: Of the bootstrap.
         overwrite: Replace an earlier report in `out`.
     """
-    folder = None if out is None else Path(out).expanduser()
+    require_model_and_data(model, data)
+    require_type("split", split, str | None, "text")
+    require_type("metric", metric, str | None, "text")
+    require_type("overwrite", overwrite, bool, "True or False")
+    require_type("changes", changes, Mapping | None, "a dict with dotted keys")
+    for key in changes or {}:
+        require_type("changes", key, str, "a dict with dotted keys")
+    require_count("examples", examples, MOST_EXAMPLES, least=0)
+    require_count("resamples", resamples, MOST_RESAMPLES, least=0)
+    require_count("seed", seed, 2**64, least=0)
+    folder = None if out is None else as_path("out", out)
     if folder:
         refuse_to_overwrite(folder / JSON, folder / PAGE, overwrite=overwrite)
         if folder.is_file():
             raise InputError(f"Expected a folder for the report, and {folder} is a file.")
-    if min(examples, resamples) < 0:
-        raise InputError(f"`examples` and `resamples` cannot be negative. Received: {examples} and {resamples}")
     network, origin = zoo.as_model(model), Origin.of(model)
     predictor = Predictor(network)
     task, view, card = predictor.task, view_of(predictor.task), origin.card if origin else None
@@ -89,20 +100,19 @@ def evaluate(
         else read_for(network, origin, data, changes or {})
     )
     selection = select_rows(network, origin, source, dataset, split)
-    dataset, seen = selection.dataset, selection.seen_domains
+    dataset, seen = selection.dataset, selection.seen
     require_probabilities(next(predictor.probabilities([(dataset.image(0), dataset.table["pixel_size"][0])])))
     tallies = tally_dataset(predictor, dataset, progress=True)
 
     units, unit = resampling_units(dataset)
     summarize = _Summarizer(view, tallies, units, resamples, seed)
     members = dataset.table.groupby("domain").indices
-    unseen = [] if seen is None else [name for name in members if text_key(name) not in seen]
+    unseen = [name for name in members if seen[name] is False]
     reference = card["validation"].get(metric) if card else None
     domains: dict[str, DomainSummary] = {}
     for name, rows in members.items():
         gap = _gap(reference, summarize(rows), metric) if name in unseen else None
-        was_seen = None if seen is None else name not in unseen
-        domains[name] = {**summarize(rows), "seen": was_seen, "gap": gap["value"] if gap else None}
+        domains[name] = {**summarize(rows), "seen": seen[name], "gap": gap["value"] if gap else None}
     ranked = {name: score for name in domains if (score := domains[name]["scores"][metric]) is not None}
     unseen_rows = np.flatnonzero(dataset.table["domain"].isin(unseen))
     worst = _worst_examples(predictor, view, dataset, tallies, examples)
@@ -123,6 +133,8 @@ def evaluate(
             "fingerprint": dataset.fingerprint(),
             "split": selection.split,
             "rule": selection.rule,
+            "left_out": selection.left_out,
+            "included": selection.included,
             "options_from_recipe": carried,
         },
         "warnings": selection.warnings,
@@ -133,8 +145,10 @@ def evaluate(
         "classes": class_summaries(view.confusion(tallies), view.names),
         "calibration": calibration_bins(view.reliability(tallies)),
         "worst_examples": [example for example, _ in worst],
-        "bootstrap": {"unit": unit, "resamples": resamples, "level": LEVEL, "seed": seed},
+        "bootstrap": {"unit": unit, "resamples": int(resamples), "level": LEVEL, "seed": int(seed)},
     }
+    if report["gap"] and card and "split" in card["data"] and card["data"]["split"]["validation_trained_on"]:
+        report["warnings"].append("The starting weights were trained on the validation images, so the gap is too wide.")
     if folder:
         from keras_condnets.evaluation.pages import render
 
@@ -183,10 +197,10 @@ def _gap(validation: float | None, unseen: Summary, metric: str) -> Gap | None:
 def _worst_examples(
     predictor: Predictor, view: View, dataset: Dataset, tallies: Tally, count: int
 ) -> list[tuple[Example, list[Panel]]]:
-    """The worst of each domain in turn, so that one bad domain does not hide the mistakes in the others."""
+    """The worst examples, taken evenly from the domains, so that one bad domain does not hide the others."""
     order, table = view.worst_first(tallies), dataset.table
     worst = []
-    for row in order[np.sort(in_turns(table["domain"].to_numpy()[order])[:count])]:
+    for row in order[np.sort(interleaved(table["domain"].to_numpy()[order])[:count])]:
         image, target = dataset.image(row), dataset.target(row)
         (output,) = predictor.probabilities([(image, table["pixel_size"][row])])
         verdict = view.verdict(output, target, image.shape[:2])

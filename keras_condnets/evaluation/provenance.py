@@ -1,25 +1,27 @@
-"""What a model's run says about new data: how to read it, and which of it the model has seen."""
+"""What a model's run says about new data: how to read it, and which of its rows can be scored."""
 
 import os
 import tomllib
 import zipfile
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, TypeAlias, get_args
 
 import keras
 import numpy as np
-import pydantic
 
 from keras_condnets import data, zoo
+from keras_condnets.config import Settings
 from keras_condnets.data import IGNORE, DataOptions, Dataset
 from keras_condnets.data.columns import SPLITS, column_key, text_key
+from keras_condnets.data.leakage import Tiles, earlier_uses, tagged
 from keras_condnets.data.readers.manifest import MANIFEST_SUFFIXES, find_header
-from keras_condnets.errors import InputError, unknown
-from keras_condnets.evaluation.report import counted
+from keras_condnets.errors import InputError, naming, require_type, unknown
+from keras_condnets.evaluation.report import USES, counted, listed_uses
 from keras_condnets.models import describe
+from keras_condnets.models.description import seen_images
 from keras_condnets.types import Array, PathLike
 from keras_condnets.zoo.cards import RECIPE, Card
 
@@ -41,10 +43,10 @@ class Origin:
         if isinstance(model, keras.Model) or not (folder := zoo.locate(model)).is_dir():
             return None
         card = zoo.card(folder)
-        try:
+        with naming(folder / RECIPE):
             recipe = tomllib.loads((folder / RECIPE).read_text(encoding="utf-8"))
-        except (OSError, ValueError) as error:
-            raise InputError(f"Cannot read {folder / RECIPE}: {error}") from error
+            if not isinstance(recipe.get("data"), dict) or "source" not in recipe["data"]:
+                raise InputError("Expected a [data] table with a `source`.")
         return cls(card, recipe["data"], recipe.get("test", []))
 
     def table_for(self, source: PathLike) -> dict[str, Any] | None:
@@ -63,6 +65,11 @@ class Origin:
         present = _found_in(Path(source), set(map(_squeezed, roles.values()))) if roles else set()
         columns = {role: name for role, name in roles.items() if _squeezed(name) in present}
         return {key: options[key] for key in PORTABLE if key in options} | ({"columns": columns} if columns else {})
+
+
+def require_model_and_data(model: object, source: object) -> None:
+    require_type("model", model, keras.Model | str | os.PathLike, "a Keras model, a zoo name, a run or a .keras file")
+    require_type("data", source, Dataset | str | os.PathLike, "a manifest, folder, .npz file, TFDS name or Dataset")
 
 
 def options_in(table: Mapping[str, Any]) -> dict[str, Any]:
@@ -86,7 +93,8 @@ def read_for(
     """The checked data, with the model's classes and channels, and the options that came from its recipe."""
     inherited = inherited_options(model, origin, source)
     options = _changed(inherited, changes)
-    carried = {key: value for key, value in inherited.items() if options.get(key) == value and key != "drop_leaks"}
+    touched = {key.removeprefix("data.").partition(".")[0] for key in changes}
+    carried = {key: value for key, value in inherited.items() if key not in {*touched, "drop_leaks"}}
     table = origin and origin.table_for(source)
     try:
         dataset = load_like(model, source, options)
@@ -103,17 +111,11 @@ def read_for(
     return with_metadata_domains(dataset, origin.trained_on.get("metadata", ()) if origin else ()), carried
 
 
-def load_like(model: keras.Model, source: PathLike, options: Mapping[str, Any]) -> Dataset:
+def load_like(model: keras.Model, source: PathLike, options: DataOptions) -> Dataset:
     description = describe(model)
-    try:
-        # Nothing is trained here, so a group in two splits is no reason to stop.
-        checked = DataOptions.model_validate({**options, "task": description.task, "drop_leaks": True})
-    except pydantic.ValidationError as error:
-        problems = (
-            f"data.{'.'.join(map(str, p['loc']))}: {p['msg']}. Received: {p['input']!r}" for p in error.errors()
-        )
-        raise InputError("\n".join(problems)) from None
-    return data.load(source, checked, class_names=description.class_names, channels=model.inputs[0].shape[-1])
+    # Nothing is trained here, so a group in two splits is no reason to stop.
+    options = options.model_copy(update={"task": description.task, "drop_leaks": True})
+    return data.load(source, options, class_names=description.class_names, channels=model.inputs[0].shape[-1])
 
 
 def with_metadata_domains(dataset: Dataset, metadata: Any) -> Dataset:
@@ -126,20 +128,20 @@ def with_metadata_domains(dataset: Dataset, metadata: Any) -> Dataset:
     return dataset
 
 
-def _changed(options: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
-    """`options` with other values at dotted keys. An empty value removes an option."""
-    changed = dict(options)
+class _DataTable(Settings):
+    data: DataOptions
+
+
+def _changed(options: Mapping[str, Any], changes: Mapping[str, Any]) -> DataOptions:
+    """`options` with other values at dotted keys. An empty value restores an option's default."""
+    defaults, wanted = DataOptions().model_dump(), {}
     for dotted, value in changes.items():
-        key, _, part = dotted.removeprefix("data.").partition(".")
-        if key not in DataOptions.model_fields:
-            raise unknown("data option", dotted, (f"data.{name}" for name in DataOptions.model_fields))
-        if part:
-            changed[key] = {**changed.get(key, {}), part: value}
-        elif value is None or value == "":
-            changed.pop(key, None)
-        else:
-            changed[key] = value
-    return changed
+        key = dotted.removeprefix("data.")
+        if key.partition(".")[0] not in defaults:
+            raise unknown("data option", dotted, (f"data.{name}" for name in defaults))
+        is_empty = value is None or (isinstance(value, str) and not value)
+        wanted[f"data.{key}"] = defaults[key] if is_empty and key in defaults else value
+    return _DataTable.parse({"data": options}, "the model's recipe").updated(wanted).data
 
 
 def _check_fit(dataset: Dataset, carried: Mapping[str, Any]) -> None:
@@ -185,18 +187,26 @@ def _found_in(source: Path, wanted: set[str]) -> set[str]:
 
 
 Split: TypeAlias = Literal["test", "validation", "train", "all"]
-_POSITION = "position in the run"
 
 
 @dataclass(frozen=True)
 class Selection:
-    """The rows to score, a sentence that says which they are, and what makes their scores flatter the model."""
+    """The rows to score, and what the model had seen of the data.
+
+    Attributes:
+        rule: Which rows these are, in words.
+        left_out: How many rows are not scored, by the model's earlier use of them (see `earlier_uses`).
+        included: The same for the rows that are scored.
+        seen: For each domain, whether the model has seen it. `None` if that is not known.
+        warnings: Reasons why the scores may be too high.
+    """
 
     dataset: Dataset
     split: str
     rule: str
-    seen_domains: set[str] | None
-    """As `text_key` spells them. `None` if that is not known."""
+    left_out: dict[str, int]
+    included: dict[str, int]
+    seen: dict[str, bool | None]
     warnings: list[str]
 
 
@@ -205,76 +215,121 @@ def select_rows(
 ) -> Selection:
     """The rows of `split`. By default they are the test rows, or else the validation rows, or else all.
 
-    Where this is the run's own data, the parts are those that the run made, with its held-out domains as test rows.
+    The images' content comes before the `split` column: an image that the model was trained or validated on is a
+    training or validation row wherever it is listed. Only the splits "train" and "all" score training rows.
     """
     if split is not None and (split := SPLITS.get(text_key(split), text_key(split))) not in get_args(Split):
         raise unknown("split", split, get_args(Split))
-    own, warnings = _parts_of_run(model, origin, source, dataset) if origin else (None, [])
-    parts = dataset.table["split"].to_numpy(str) if own is None else own
-    sizes = {name: int((parts == name).sum()) for name in ("test", "validation", "train")}
-    split = split or next((name for name in ("test", "validation") if sizes[name]), "all")
-    chosen = np.full(len(parts), True) if split == "all" else parts == split
-    if not chosen.any():
-        others = ", ".join([name for name, size in sizes.items() if size] + ["all"])
-        raise InputError(f"{dataset.name} has no {split} rows. Choose a split from: {others}.")
+    seen, adapted_domains, warnings = _exposure(model, origin)
+    marks, domains = dataset.table["split"].to_numpy(str), dataset.table["domain"]
+    as_trained = _with_training_appearance(model, origin, source, dataset)
+    uses = earlier_uses(as_trained, seen)
+    uses = np.where(uses == "", earlier_uses(dataset, seen), uses) if as_trained is not dataset else uses
+    is_own = origin is not None and as_trained.fingerprint() == origin.card["data"]["fingerprint"]
+    in_place = origin is not None and source is not None and origin.table_for(source) is origin.trained_on
+    parts = _parts(dataset, uses, origin, is_own, in_place)
+    if origin and "validated" not in _recorded_uses(origin.card) and (is_own or "trained" in uses):
+        uses = np.where((parts == "validation") & (uses == ""), "validated", uses)
+        if "validated" in uses and "validation" not in marks:
+            warnings.append(
+                "This run did not record its validation images. Every other image from its training domains that is "
+                "not marked test is counted as one."
+            )
+    leaked = ~np.isin(uses, ("", "adapted"))
 
+    wanted = split or next((x for x in ("test", "validation") if x in parts or x in marks), "all")
+    chosen = parts == wanted if wanted != "all" else ~leaked | (split == "all")
+    named = set(map(text_key, [*origin.card["data"]["seen_domains"], *adapted_domains] if origin else ()))
+    has_named = bool(named & set(map(text_key, set(domains))))
+    if is_own and not len(seen) and not split and wanted == "all":
+        raise InputError(
+            f"The model was trained on {dataset.name}, and has no image digests that tell on which rows. Score "
+            "other data or the run itself, or pass --split all to score the training images too."
+        )
+    if not len(seen) and (is_own or in_place or has_named) and wanted != "test":
+        warnings.append("The model was trained on data from here, so these scores may include its training images.")
+    if not chosen.any():
+        raise _nothing_to_score(dataset, wanted, parts, uses[(marks == wanted) | (wanted == "all")])
+
+    left_out, included = _count_uses(uses[leaked & ~chosen]), _count_uses(uses[chosen])
     rule = f"All {counted(len(parts), 'image')} were scored."
     if not chosen.all():
-        which = f"the rows marked {split}" if own is None else f"that run's {split} rows"
+        which = "those that the model has not seen" if wanted == "all" else f"the {wanted} rows"
         rule = f"Scored {chosen.sum():,} of {len(parts):,} images: {which}. The option --split chooses others."
-    seen = origin.card["data"]["seen_domains"] if origin else None
-    if warnings and not set(seen or ()) & set(dataset.table["domain"]):
-        seen = None  # The model has met this data, so its domains must have had other names then.
-    if own is not None:
-        rule = f"The model's run used this data. {rule}"
-        seen = [*(seen or ()), *dataset.table["domain"][own == "train"].unique()]
-        uses = {"train": "was trained on", "validation": "was validated on"}
-        met = [f"{use} {count:,}" for part, use in uses.items() if (count := (own[chosen] == part).sum())]
-        if met:
-            warnings.append(
-                f"Of these {chosen.sum():,} images, the model {' and '.join(met)}, which flatters its scores."
-            )
-    return Selection(dataset.select(chosen), split, rule, None if seen is None else set(map(text_key, seen)), warnings)
+    if any(left_out.values()):
+        rule += f" Left out {listed_uses(left_out)}."
+    if not len(seen):
+        rule += " The model has no image digests, so any images that it was trained on could not be left out."
+    if wanted == "test" and (moved := (marks == "test") & leaked).any():
+        warnings.append(f"The rows marked test include {listed_uses(_count_uses(uses[moved]))}. They are not scored.")
+    if any(included.values()):
+        warnings.append(f"These scores include {listed_uses(included)}, so they are not scores on unseen data.")
+
+    met = set(domains[uses != ""])
+    # Without digests, the run's own data under other domain names would pass for unseen.
+    unknowable = origin is None or (not len(seen) and (is_own or in_place) and not has_named)
+    flags = {name: name in met or text_key(name) in named or (None if unknowable else False) for name in set(domains)}
+    return Selection(dataset.select(chosen), wanted, rule, left_out, included, flags, warnings)
 
 
-def _parts_of_run(
-    model: keras.Model, origin: Origin, source: PathLike | None, dataset: Dataset
-) -> tuple[Array | None, list[str]]:
-    """For the run's own data, the part in which the run had each row ("" if in none). Otherwise perhaps a warning."""
-    recipe, record = origin.trained_on, origin.card["data"]
-    same_place = source is not None and origin.table_for(source) is recipe
-    if not same_place and dataset.fingerprint() != record["fingerprint"]:
-        return None, []
-    try:
-        then = _as_the_run_read_it(model, origin, source, dataset)
-        splits = data.split(
-            then, hold_out=recipe["hold_out"], validation=recipe["validation"], seed=recipe["split_seed"]
-        )
-    except InputError:
-        splits = None
-    # A run adds to its rule whatever it finds about its starting weights and further tests.
-    if (
-        splits is None
-        or then.fingerprint() != record["fingerprint"]
-        or not record["split_rule"].startswith(splits.rule)
-    ):
-        return None, [
-            "The model was trained on this data, but the run's split cannot be found again in it. "
-            "Scores may include images that it was trained on."
-        ]
-    parts = np.full(len(then), "", object)
-    for part in ("train", "validation", "test"):
-        parts[getattr(splits, part).table[_POSITION]] = part
-    if dataset.fingerprint() == record["fingerprint"]:
-        return parts, []
-    by_name = dict(zip(then.table["name"], parts, strict=True))
-    return np.array([by_name.get(name, "") for name in dataset.table["name"]]), []
+def _with_training_appearance(
+    model: keras.Model, origin: Origin | None, source: PathLike | None, dataset: Dataset
+) -> Dataset:
+    """The same rows with the `appearance` of the training images. A shifted copy of one is no new image."""
+    if source is None:
+        return dataset
+    recipe = origin.trained_on if origin else inherited_options(model, None, source)
+    options = _changed(dataset.options.model_dump(), {"appearance": recipe.get("appearance")})
+    return dataset if options.appearance == dataset.options.appearance else load_like(model, source, options)
 
 
-def _as_the_run_read_it(model: keras.Model, origin: Origin, source: PathLike | None, dataset: Dataset) -> Dataset:
-    """Other columns or filters would draw another validation set, so any change means reading the data again."""
-    options = options_in(origin.trained_on)
-    wanted = data.DataOptions.model_validate(options)
-    if source is not None and dataset.options != wanted.model_copy(update={"task": dataset.task, "drop_leaks": True}):
-        dataset = with_metadata_domains(load_like(model, source, options), origin.trained_on["metadata"])
-    return replace(dataset, options=wanted, table=dataset.table.assign(**{_POSITION: range(len(dataset))}))
+def _parts(dataset: Dataset, uses: Array, origin: Origin | None, is_own: bool, in_place: bool) -> Array:
+    """For each row "train", "validation", "test" or "": its mark, unless the model's use of it says otherwise."""
+    marks, domains = dataset.table["split"].to_numpy(str), dataset.table["domain"]
+    trained, validated, new = uses == "trained", uses == "validated", np.isin(uses, ("", "adapted"))
+    if not (is_own or in_place or not new.all()):
+        return np.asarray(marks)
+    hold_out = set(map(text_key, origin.trained_on.get("hold_out", ()))) if origin else set()
+    test = new & ((marks == "test") | domains.map(text_key).isin(hold_out).to_numpy())
+    # Of the rest, a blank image may have been trained on, and a map tile beside a used one overlaps it or nearly does.
+    others = new & ~test & (dataset.copies() >= 0) & ~Tiles(dataset.footprints()).beside(trained | validated)
+    if origin and "validated" not in _recorded_uses(origin.card) and "validation" not in marks:
+        validated = validated | (others & domains.isin(domains[trained]).to_numpy())
+    # Unmarked rows that were added since the run are test rows. If none was added, the run's test rows are complete.
+    if not new.all() and "test" not in marks and not (is_own and (test.any() or not hold_out)):
+        test |= others & (marks == "")
+    return np.select([trained, validated, test, ~new], ["train", "validation", "test", ""], marks)
+
+
+def _recorded_uses(card: Card) -> list[str]:
+    return card["data"]["digests"]["uses"] if "digests" in card["data"] else []
+
+
+def _exposure(model: keras.Model, origin: Origin | None) -> tuple[Array, list[str], list[str]]:
+    """The digests of what the model has seen, the domains of adaptation that its card omits, and any warning.
+
+    The runs of format 1 did not record their unlabelled images, so those are read again if they are still there.
+    """
+    seen = seen_images(model)
+    if not origin or "split" in origin.card["data"] or not (table := origin.trained_on.get("unlabelled")):
+        return seen, [], []
+    if not (place := _place(table["source"])).exists():
+        return seen, [], [f"The model was adapted to {table['source']}, which is not here. That is not unseen data."]
+    options = _changed(inherited_options(model, origin, place) | options_in(table), {})
+    images = data.load_unlabelled(place, options, channels=model.inputs[0].shape[-1])
+    return np.union1d(seen, tagged(images.digests(), "adapted")), list(images.table["domain"].unique()), []
+
+
+def _count_uses(uses: Array) -> dict[str, int]:
+    return {use: int((uses == use).sum()) for use in USES}
+
+
+def _nothing_to_score(dataset: Dataset, split: str, parts: Array, uses: Array) -> InputError:
+    choices = ", ".join([name for name in ("test", "validation", "train") if name in parts] + ["all"])
+    if not any((counts := _count_uses(uses)).values()):
+        return InputError(f"{dataset.name} has no {split} rows. Choose a split from: {choices}.")
+    rows = dataset.name if split == "all" else f"the {split} split of {dataset.name}"
+    return InputError(
+        f"Nothing is left to score: {rows} holds only {listed_uses(counts)}. Score other data, or choose a --split "
+        f"from: {choices}."
+    )

@@ -1,7 +1,7 @@
 """The report that `evaluate` returns and writes, and the sentences that explain it."""
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -36,7 +36,17 @@ def span(interval: Sequence[float] | None, number: Callable[[float], str] = perc
     return " to ".join(map(number, interval or ()))
 
 
-FORMAT = 1
+FORMAT = 2
+USES = {
+    "trained": "that the model was trained on",
+    "validated": "that the model was validated on",
+    "same_group": "from the same group as a training image",
+    "adapted": "that the model was adapted to",
+}
+
+
+def listed_uses(counts: Mapping[str, int]) -> str:
+    return " and ".join(f"{counted(count, 'image')} {USES[use]}" for use, count in counts.items() if count)
 
 
 class Summary(TypedDict):
@@ -51,7 +61,7 @@ class Summary(TypedDict):
 
 class DomainSummary(Summary):
     seen: bool | None
-    """Whether the model was trained on a domain of this name. `None` if that is not known."""
+    """Whether the model has seen images of this domain, or a domain of this name. `None` if that is not known."""
     gap: float | None
 
 
@@ -96,6 +106,10 @@ class DataRecord(TypedDict):
     """Of the rows that were scored."""
     split: str
     rule: str
+    left_out: dict[str, int]
+    """How many rows were not scored because the model had seen them, for each key of `USES`."""
+    included: dict[str, int]
+    """The same for the rows that were scored."""
     options_from_recipe: dict[str, Any]
 
 
@@ -171,15 +185,15 @@ def _gap(report: Report) -> str:
         within = f" ({span(gap['interval'], points)})" if gap["interval"] else ""
         return (
             f"{points(gap['value'])} points{within}: {metric} was {percent(gap['validation'])} on the run's validation "
-            f"data, and is {percent(gap['unseen'])} on the domains that its card does not name as seen."
+            f"data, and is {percent(gap['unseen'])} on the domains that it has not seen."
         )
     if report["model"]["validation"] is None:
         return "Unknown. Only a run folder or a zoo model has a card with its validation score and seen domains."
     seen = {domain["seen"] for domain in report["domains"].values()}
-    if seen == {None}:
+    if None in seen:
         return "Unknown, because the domains had other names when the model was trained."
     if seen == {True}:
-        return "Unknown, because the model was trained on every one of these domains."
+        return "Unknown, because the model has seen every one of these domains."
     return f"Unknown, because {metric} is undefined on the validation data or on the unseen domains."
 
 

@@ -24,7 +24,7 @@ def tally_dataset(
     progress: bool = False,
     images: Iterable[tuple[Array, float | None]] | None = None,
 ) -> Tally:
-    """One tally for each example, stacked in the dataset's order. `images`, with pixel sizes, stand in for its own."""
+    """Per-example statistics, stacked in the dataset's order. `images`, with pixel sizes, replace its own."""
     table = dataset.table
     if images is None:
         images = ((dataset.image(i), pixel_size) for i, pixel_size in enumerate(table["pixel_size"]))
@@ -81,6 +81,6 @@ def intervals(scorer: Scorer, units: Array, resamples: int, seed: int) -> dict[s
     }
 
 
-def in_turns(groups: Array) -> Array:
+def interleaved(groups: Array) -> Array:
     """Positions in `groups`: the first of each group, then the second of each, and so on."""
     return np.argsort(pd.Series(groups).groupby(groups).cumcount().to_numpy(), kind="stable")

@@ -1,4 +1,4 @@
-"""What a report does differently for each task: resampling, finding the worst examples, and showing them."""
+"""What a report does differently for each kind of prediction: resampling, and finding and showing mistakes."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
@@ -10,7 +10,7 @@ from PIL import Image
 from keras_condnets.evaluation.report import percent, words
 from keras_condnets.evaluation.scoring import Scorer
 from keras_condnets.inference.writers.overlays import class_color, overlay
-from keras_condnets.tasks import Classification, Detection, Segmentation, Tally, Task, metrics
+from keras_condnets.tasks import Classification, Tally, Task, metrics
 from keras_condnets.tasks.task import stack
 from keras_condnets.types import Array, Size
 from keras_condnets.zoo.cards import Scores
@@ -65,28 +65,11 @@ class View(ABC):
 
 class ClassificationView(View):
     counts = "image"
+    task: Classification
 
     def scorer(self, tallies: Tally) -> Scorer:
-        truth, probabilities = tallies["truth"], tallies["probabilities"]
-        correct = self.task.decide(probabilities) == truth
-        confidence, likeliest = probabilities.max(axis=-1), probabilities.argmax(axis=-1) == truth
-        bins = metrics.confidence_bins(confidence)
-        ranked = range(self.task.classes == 2, self.task.classes * (self.task.classes <= MOST_CLASSES_FOR_AUC_INTERVAL))
-        places = [_places(probabilities[:, k], truth == k) for k in ranked]
-
-        def score(weights: Array) -> Iterator[Scores]:
-            for drawn in weights:
-                hits, counts = np.bincount(truth, drawn * correct), np.bincount(truth, drawn)
-                table = np.stack([np.bincount(bins, drawn * x) for x in (1, confidence, likeliest)])
-                aucs = [metrics.auc(*np.bincount(place, drawn, 2 * n).reshape(2, n)) for place, n in places]
-                yield {
-                    "accuracy": metrics.ratio(hits.sum(), counts.sum()),
-                    "balanced_accuracy": float(np.mean(hits[counts > 0] / counts[counts > 0])),
-                    "auc": metrics.mean_of_defined(aucs),
-                    "calibration_error": metrics.calibration_error(table),
-                }
-
-        return score
+        score = self.task.weighted_scores(tallies, auc=self.task.classes <= MOST_CLASSES_FOR_AUC_INTERVAL)
+        return lambda weights: map(score, weights)
 
     def worst_first(self, tallies: Tally) -> Array:
         truth, probabilities = tallies["truth"], tallies["probabilities"]
@@ -97,9 +80,9 @@ class ClassificationView(View):
         return [Panel(self.names[target], overlay(image, None, self.task, 224))]
 
     def verdict(self, probabilities: Array, target: int, size: Size) -> str:
-        answer = int(self.task.decode(probabilities, size))
-        judged = "right" if answer == target else f"taken for {self.names[answer]}"
-        return f"{self.names[target]}, {judged} ({percent(probabilities[answer])}%)"
+        predicted = int(self.task.decode(probabilities, size))
+        outcome = "correct" if predicted == target else f"predicted as {self.names[predicted]}"
+        return f"{self.names[target]}, {outcome} ({percent(probabilities[predicted])}%)"
 
     def confusion(self, tallies: Tally) -> Array:
         pairs = tallies["truth"] * self.task.classes + self.task.decide(tallies["probabilities"])
@@ -109,15 +92,8 @@ class ClassificationView(View):
         return metrics.reliability(tallies["probabilities"], tallies["truth"])
 
 
-def _places(scores: Array, positive: Array) -> tuple[Array, int]:
-    """Each example's cell in a `(2, n)` table for `metrics.auc`. Scores between the same two positives share one."""
-    steps = np.unique(scores[positive])
-    columns = 2 * len(steps) + 1
-    return steps.searchsorted(scores, "left") + steps.searchsorted(scores, "right") + columns * positive, columns
-
-
 class DenseView(View):
-    """A dense task's tallies are counts, so those of a resample are one weighted sum."""
+    """A dense task's per-example statistics are counts, so those of a resample are one weighted sum."""
 
     def scorer(self, tallies: Tally) -> Scorer:
         flat = {key: values.reshape(len(values), -1).astype(float) for key, values in tallies.items()}
@@ -140,9 +116,9 @@ class DenseView(View):
         return wrong[np.argsort([self.task.scores(pair)[self.task.metric] or 0 for pair in pairs], kind="stable")]
 
     def panels(self, image: Array, target: Array, outputs: Mapping[str, Array]) -> list[Panel]:
-        answers = [(name, self.task.decode(output, image.shape[:2])) for name, output in outputs.items()]
-        layers = [("Image", None), ("Label", target), *answers]
-        return [Panel(title, overlay(image, answer, self.task, 512)) for title, answer in layers]
+        predictions = [(name, self.task.decode(output, image.shape[:2])) for name, output in outputs.items()]
+        layers = [("Image", None), ("Label", target), *predictions]
+        return [Panel(title, overlay(image, drawn, self.task, 512)) for title, drawn in layers]
 
     def verdict(self, probabilities: Array, target: Array, size: Size) -> str:
         scores = self.task.scores(stack([self.task.tally(probabilities, target, size)]))
@@ -176,12 +152,9 @@ class DetectionView(DenseView):
         return np.asarray(found + true - 2 * matched)
 
 
-_VIEWS: dict[type[Task], type[View]] = {
-    Classification: ClassificationView,
-    Segmentation: SegmentationView,
-    Detection: DetectionView,
-}
+_VIEWS: dict[str, type[View]] = {"label": ClassificationView, "mask": SegmentationView, "points": DetectionView}
+"""By `Task.output`."""
 
 
 def view_of(task: Task) -> View:
-    return _VIEWS[type(task)](task)
+    return _VIEWS[task.output](task)

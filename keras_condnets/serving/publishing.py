@@ -1,6 +1,8 @@
 """Turning a run into an entry that others can load."""
 
+import os
 import re
+import shutil
 import zipfile
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any, Unpack
@@ -9,13 +11,14 @@ import tomli_w
 
 from keras_condnets import zoo
 from keras_condnets.config import dotted
-from keras_condnets.errors import InputError, unknown
+from keras_condnets.errors import InputError, as_path, require_type, unknown
 from keras_condnets.layers import Description
+from keras_condnets.layers.described import SEEN
 from keras_condnets.serving.model_card import README, render_card
 from keras_condnets.storage import refuse_to_overwrite, sha256, staged, write_json, write_text
 from keras_condnets.training import Recipe
 from keras_condnets.types import PathLike
-from keras_condnets.zoo.cards import CARD, MODEL, RECIPE, About, Card, TwinRecord, verified_model
+from keras_condnets.zoo.cards import CARD, FORMAT, MODEL, RECIPE, About, Card, TwinRecord, verified_model
 from keras_condnets.zoo.remote import without_credentials
 
 _ROOT = r"~|[A-Za-z]:|\\\\[^\s\\]+|(?=/[^\s/]+/)"  # A home folder, a drive, a network share, or /
@@ -29,6 +32,7 @@ def publish(
     *,
     name: str | None = None,
     twin: PathLike | None = None,
+    digests: bool = True,
     overwrite: bool = False,
     **about: Unpack[About],
 ) -> Path:
@@ -43,12 +47,21 @@ def publish(
     Args:
         name: By default, that of `folder`.
         twin: A run of the same recipe without the method. The card sets its scores beside this run's.
-        overwrite: Replace the entry's four files in a folder that is not empty. Other files stay.
+        digests: Include the 64-bit digests of the images that the model has seen, so that `evaluate` can leave those
+            images out. No image can be rebuilt from them, but whoever has an image can test whether it was used.
+        overwrite: Replace the entry's files in a folder that is not empty. Other files stay.
         **about: `summary`, `credit`, `terms`, `intended_use`, `limits` or `notes`, in place of the recipe's.
     """
-    source, folder = zoo.locate(run), Path(folder).expanduser().resolve()
-    for key in about.keys() - About.__annotations__.keys():
-        raise unknown("part of the card", key, About.__annotations__)
+    require_type("run", run, str | os.PathLike, "a run folder")
+    require_type("twin", twin, str | os.PathLike | None, "a run folder")
+    require_type("name", name, str | None, "text")
+    for key, flag in {"digests": digests, "overwrite": overwrite}.items():
+        require_type(key, flag, bool, "True or False")
+    for key, text in about.items():
+        if key not in About.__annotations__:
+            raise unknown("part of the card", key, About.__annotations__)
+        require_type(key, text, str, "text")
+    source, folder = zoo.locate(run), as_path("folder", folder).resolve()
     if not source.is_dir():
         raise InputError(f"Expected a run folder, which has the card and the recipe. {source} is a file.")
     if folder.is_file() or folder == source.resolve():
@@ -57,6 +70,15 @@ def publish(
     model, card, recipe = verified_model(source), zoo.card(source), Recipe.read(source / RECIPE)
 
     card["name"], card["about"] = name or folder.name, card["about"] | about
+    card["format"], recorded = FORMAT, card["data"].pop("digests", None)
+    if digests and recorded and not (source / SEEN).exists():
+        raise InputError(f"{source / SEEN} is missing. Restore it, or publish without digests (--no-digests).")
+    if digests and (source / SEEN).exists():
+        # The runs of format 1 recorded their training images alone.
+        card["data"]["digests"] = {
+            "sha256": sha256(source / SEEN),
+            "uses": recorded["uses"] if recorded else ["trained"],
+        }
     settings = recipe.tables() | {"about": card["about"]}
     recipes = [recipe]
     if twin is not None:
@@ -68,7 +90,12 @@ def publish(
 
     def write(into: Path) -> None:
         with staged(into / MODEL) as draft:
-            _compress(model, draft)
+            _compress(model, draft, digests)
+        if "digests" in card["data"]:
+            with staged(into / SEEN) as draft:
+                shutil.copyfile(source / SEEN, draft)
+        else:
+            (into / SEEN).unlink(missing_ok=True)
         write_text(into / RECIPE, f"# keras-condnets train {RECIPE} --out DIR\n\n{tomli_w.dumps(settings)}")
         card["sha256"] = {file: sha256(into / file) for file in (MODEL, RECIPE)}
         write_text(into / README, render_card(card["name"], Description(**card["description"]), card["channels"], card))
@@ -82,11 +109,12 @@ def publish(
     return folder
 
 
-def _compress(model: Path, target: Path) -> None:
+def _compress(model: Path, target: Path, digests: bool) -> None:
     """Keras writes its zip archive uncompressed, and reads it either way."""
     with zipfile.ZipFile(model) as source, zipfile.ZipFile(target, "w") as packed:
         for member in source.infolist():
-            packed.writestr(member, source.read(member), zipfile.ZIP_DEFLATED)
+            if digests or PurePosixPath(member.filename).name != SEEN:
+                packed.writestr(member, source.read(member), zipfile.ZIP_DEFLATED)
 
 
 def _twin_record(card: Card, twin: Card, recipe: Recipe, twin_recipe: Recipe) -> TwinRecord:

@@ -1,5 +1,7 @@
 """One class for each image."""
 
+from collections.abc import Callable
+
 import numpy as np
 from keras import ops
 
@@ -47,18 +49,34 @@ class Classification(Task):
         return {"truth": np.asarray(target), "probabilities": probabilities}
 
     def scores(self, tallies: Tally) -> dict[str, float | None]:
+        return self.weighted_scores(tallies)(np.ones(len(tallies["truth"])))
+
+    def weighted_scores(self, tallies: Tally, auc: bool = True) -> Callable[[Array], dict[str, float | None]]:
+        """A function from each example's weight to the scores. The examples are sorted once, for all its calls."""
         truth, probabilities = tallies["truth"], tallies["probabilities"]
         correct = self.decide(probabilities) == truth
-        hits, counts = np.bincount(truth, correct), np.bincount(truth)
-        ranked = [1] if self.classes == 2 else np.flatnonzero(counts)
-        return {
-            "accuracy": metrics.ratio(correct.sum(), len(truth)),
-            "balanced_accuracy": metrics.mean_of_defined(list(map(metrics.ratio, hits, counts))),
-            "auc": metrics.mean_of_defined([_one_against_rest(probabilities[:, k], truth == k) for k in ranked]),
-            "calibration_error": metrics.calibration_error(metrics.reliability(probabilities, truth)),
-        }
+        confidence, likeliest = probabilities.max(axis=-1), probabilities.argmax(axis=-1) == truth
+        bins = metrics.confidence_bins(confidence)
+        ranked = [1] if self.classes == 2 else np.unique(truth).tolist()
+        cells = [_auc_cells(probabilities[:, k], truth == k) for k in ranked if auc]
+
+        def score(weights: Array) -> dict[str, float | None]:
+            hits, counts = np.bincount(truth, weights * correct), np.bincount(truth, weights)
+            recalls = hits[counts > 0] / counts[counts > 0]
+            aucs = [metrics.auc(*np.bincount(cell, weights, 2 * n).reshape(2, n)) for cell, n in cells]
+            reliability = np.stack([np.bincount(bins, weights * x) for x in (1, confidence, likeliest)])
+            return {
+                "accuracy": metrics.ratio(hits.sum(), counts.sum()),
+                "balanced_accuracy": metrics.ratio(recalls.sum(), len(recalls)),
+                "auc": metrics.mean_of_defined(aucs),
+                "calibration_error": metrics.calibration_error(reliability),
+            }
+
+        return score
 
 
-def _one_against_rest(scores: Array, positive: Array) -> float | None:
-    _, ranks = np.unique(scores, return_inverse=True)
-    return metrics.auc(np.bincount(ranks, ~positive), np.bincount(ranks, positive))
+def _auc_cells(scores: Array, positive: Array) -> tuple[Array, int]:
+    """Each example's cell in a `(2, n)` table for `metrics.auc`. Scores between the same two positives share one."""
+    steps = np.unique(scores[positive])
+    columns = 2 * len(steps) + 1
+    return steps.searchsorted(scores, "left") + steps.searchsorted(scores, "right") + columns * positive, columns

@@ -27,7 +27,7 @@ def confidence_bins(confidence: Array) -> Array:
 
 
 def reliability(probabilities: Array, truth: Array) -> Array:
-    """For `(n, classes)` probabilities, `(3, bins)`: count, summed confidence and correct answers, by confidence."""
+    """For `(n, classes)` probabilities, `(3, bins)`: count, summed confidence and number correct, by confidence."""
     confidence = probabilities.max(axis=-1)
     bins = confidence_bins(confidence)
     weights = (None, confidence, probabilities.argmax(axis=-1) == truth)

@@ -1,6 +1,7 @@
-"""Scoring a trained model, and writing the three files of a run."""
+"""Scoring a trained model, and writing the files of its run."""
 
 import platform
+from collections import Counter
 from dataclasses import asdict
 from importlib.metadata import version
 from pathlib import Path
@@ -10,26 +11,49 @@ import numpy as np
 import tensorflow as tf
 
 import keras_condnets
+from keras_condnets.data import Dataset
+from keras_condnets.data.leakage import Use, earlier_uses, tagged
 from keras_condnets.evaluation.scoring import scores_by_domain, tally_dataset
 from keras_condnets.inference import Predictor
+from keras_condnets.layers.described import SEEN
+from keras_condnets.models.description import add_seen_images, seen_images
 from keras_condnets.runtime import hardware_name
 from keras_condnets.storage import sha256, write_json, write_text
-from keras_condnets.training.exposure import SEEN, domains_seen_before, images_seen_before
+from keras_condnets.training.exposure import can_be_scored, domains_seen_before
 from keras_condnets.training.loop import Fit
 from keras_condnets.training.plan import Plan
 from keras_condnets.zoo.cards import CARD, FORMAT, MODEL, RECIPE, Card
 
 
+def record_images(model: keras.Model, plan: Plan) -> list[str]:
+    """Add the digests of the plan's images to those that `model` carries. Returns the uses that are now recorded."""
+    parts: dict[Use, Dataset | None] = {
+        "trained": plan.splits.train,
+        "validated": plan.splits.validation,
+        "adapted": plan.unlabelled,
+    }
+    for use, part in parts.items():
+        add_seen_images(model, [] if part is None else tagged(part.digests(), use))
+    return list(parts)
+
+
 def write_record(folder: Path, name: str, model: keras.Model, plan: Plan, fit: Fit) -> Card:
     """Write the model, its recipe and its card. This is the first time that the test data reaches the model."""
+    inherited, uses = seen_images(model), record_images(model, plan)
     model.save(folder / MODEL)
-    np.save(folder / SEEN, np.union1d(images_seen_before(plan.recipe), plan.splits.train.digests()))
+    np.save(folder / SEEN, seen := seen_images(model))
     took = f"Took {fit.seconds / 60:.1f} minutes on {hardware_name()}."
     write_text(folder / RECIPE, f"# keras-condnets train {RECIPE} --out DIR\n# {took}\n\n{plan.recipe.to_toml()}")
 
     predictor, splits = Predictor(model), plan.splits
     task, validation = predictor.task, tally_dataset(predictor, splits.validation)
-    tests = [dataset for dataset in (splits.test, *plan.tests) if len(dataset)]
+    tests, left_out, seen_domains = [], Counter[str](), {*splits.train.table["domain"]}
+    seen_domains |= {*domains_seen_before(plan.recipe), *(plan.unlabelled.table["domain"] if plan.unlabelled else ())}
+    for dataset in (splits.test, *plan.tests):
+        domains, scored = dataset.table["domain"], can_be_scored(dataset, inherited)
+        tests += [dataset.select(scored)] if scored.any() else []
+        left_out.update(domains[~scored])
+        seen_domains.update(domains[earlier_uses(dataset, seen) != ""])
     parts = [tally_dataset(predictor, dataset) for dataset in tests]
     tested = {key: np.concatenate([part[key] for part in parts]) for key in validation} if parts else {}
     card: Card = {
@@ -50,12 +74,21 @@ def write_record(folder: Path, name: str, model: keras.Model, plan: Plan, fit: F
             "fingerprint": plan.fingerprint,
             "examples": {part: len(getattr(splits, part)) for part in ("train", "validation", "test")},
             "split_rule": splits.rule,
-            "seen_domains": sorted({*splits.train.table["domain"], *domains_seen_before(plan.recipe)}),
+            "split": {
+                "hold_out": list(plan.recipe.data.hold_out),
+                "validation_share": plan.recipe.data.validation,
+                "seed": plan.recipe.data.split_seed,
+                "validation_trained_on": bool(splits.validation.is_among(inherited).any()),
+                "test_left_out": dict(left_out),
+            },
+            "digests": {"sha256": sha256(folder / SEEN), "uses": uses},
+            "seen_domains": sorted(seen_domains),
         },
         "run": {
             "seed": plan.recipe.seed,
             "started_from": Path(str(plan.recipe.model.start)).name,
             "selection_rule": fit.selection_rule,
+            "selection": {"rule": plan.recipe.training.select, "metric": plan.metric},
             "seconds": round(fit.seconds, 1),
             "hardware": hardware_name(),
             "versions": {

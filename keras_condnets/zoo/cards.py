@@ -1,16 +1,17 @@
 """The card: the record that lies beside every trained model as `card.json`."""
 
-import json
 from pathlib import Path
 from typing import Any, NotRequired, TypeAlias
 
 import pydantic
 from typing_extensions import TypedDict
 
-from keras_condnets.errors import InputError
+from keras_condnets.errors import InputError, naming
+from keras_condnets.layers.described import SEEN
 from keras_condnets.storage import sha256
 
-FORMAT = 1
+FORMAT = 2
+"""Format 1 lacks the keys that are not required below, apart from `twin`."""
 CARD, MODEL, RECIPE = "card.json", "model.keras", "recipe.toml"
 
 Scores: TypeAlias = dict[str, float | None]
@@ -28,19 +29,48 @@ class About(TypedDict, total=False):
     notes: str
 
 
+class SplitRecord(TypedDict):
+    hold_out: list[str]
+    validation_share: float
+    """It applies, with `seed`, where no row is marked validation."""
+    seed: int
+    validation_trained_on: bool
+    """Whether the starting weights were trained on the validation images, because no others were left."""
+    test_left_out: dict[str, int]
+    """By domain, the test images that are not scored because the starting weights had seen them."""
+
+
+class DigestRecord(TypedDict):
+    """The `seen_images.npy` beside the card."""
+
+    sha256: str
+    uses: list[str]
+    """Which uses of images it records: see `data.leakage.Use`."""
+
+
+class SelectionRecord(TypedDict):
+    rule: str
+    """The recipe's `training.select`."""
+    metric: str
+
+
 class DataRecord(TypedDict):
     name: str
     fingerprint: str
     examples: dict[str, int]
     split_rule: str
+    """In words, for people. Code reads `split`."""
+    split: NotRequired[SplitRecord]
+    digests: NotRequired[DigestRecord]
     seen_domains: list[str]
-    """The domains that these weights, or those they started from, were trained on."""
+    """The domains that these weights, or those they started from, were trained on or adapted to."""
 
 
 class RunRecord(TypedDict):
     seed: int
     started_from: str
     selection_rule: str
+    selection: NotRequired[SelectionRecord]
     seconds: float
     hardware: str
     versions: dict[str, str]
@@ -79,15 +109,24 @@ class Card(TypedDict):
 
 def read_card(folder: Path) -> Card:
     path = folder / CARD
+    if not path.exists():
+        raise InputError(f"{folder} is not a finished run or a zoo entry: it has no {CARD}.")
+    with naming(path):
+        text = path.read_bytes()
     try:
-        content = json.loads(path.read_bytes())
-        if (found := content["format"]) == FORMAT:
+        # Unlike `json`, this parser refuses deep nesting, on which later steps would overflow the stack.
+        content = pydantic.TypeAdapter(dict[str, Any]).validate_json(text)
+        if (found := content["format"]) in (1, FORMAT):
             return pydantic.TypeAdapter(Card).validate_python(content)
-    except FileNotFoundError:
-        raise InputError(f"{folder} is not a finished run or a zoo entry: it has no {CARD}.") from None
-    except (ValueError, KeyError, TypeError) as error:
+    except (ValueError, KeyError) as error:
         raise InputError(f"{path} is damaged: {error}") from error
     raise InputError(f"{path} has format {found}, and this release reads {FORMAT}. Upgrade keras-condnets.")
+
+
+def checksums(card: Card) -> dict[str, str | None]:
+    """The files that belong beside this card, and the SHA-256 that it gives for each."""
+    digests = {SEEN: card["data"]["digests"]["sha256"]} if "digests" in card["data"] else {}
+    return {file: card["sha256"].get(file) for file in (MODEL, RECIPE)} | digests
 
 
 def verified_model(folder: Path) -> Path:

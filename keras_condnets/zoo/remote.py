@@ -12,17 +12,18 @@ import filelock
 import requests
 
 from keras_condnets.errors import InputError, import_extra, root_cause
+from keras_condnets.layers.described import SEEN
 from keras_condnets.storage import sha256, write_text
-from keras_condnets.zoo.cards import CARD, MODEL, RECIPE, read_card
+from keras_condnets.zoo.cards import CARD, MODEL, RECIPE, checksums, read_card
 
 TIMEOUT = 30
-MAX_BYTES = {CARD: 2**25, RECIPE: 2**25, MODEL: 2**33}
+MAX_BYTES = {CARD: 2**25, RECIPE: 2**25, MODEL: 2**33, SEEN: 2**31}
 _THIS_MACHINE = ("localhost", "127.0.0.1", "::1")
 _HUB = re.compile(r"hf://(?P<repo>[^/@]+/[^/@]+)(?:@(?P<revision>[^/]+))?(?P<folder>(?:/[^/]+)*)/?", re.IGNORECASE)
 
 
 class _Offline(InputError):
-    """The host did not answer, so a cached copy may stand in."""
+    """The host did not respond, so a cached copy may be used."""
 
 
 def fetch(url: str) -> Path:
@@ -56,6 +57,8 @@ def _from_hub(url: str) -> Path:
         raise InputError(f"Cannot fetch {url}: {error}") from error
     if not (folder / CARD).exists():
         raise InputError(f"{url} has no {CARD}. Expected an entry that `keras-condnets publish` wrote.")
+    if not _is_intact(folder):
+        raise InputError(f"{url} is incomplete or damaged: a file is missing, or lacks the checksum on its card.")
     return folder
 
 
@@ -82,7 +85,7 @@ def _from_web(url: SplitResult, pinned: str) -> Path:
         if not _is_intact(folder):
             _complete(url, draft, pinned)
             folder.mkdir(exist_ok=True)
-            for file in (MODEL, RECIPE, CARD):  # It counts as an entry once it has a card.
+            for file in (*checksums(read_card(draft)), CARD):  # It counts as an entry once it has a card.
                 (draft / file).replace(folder / file)
         write_text(latest, folder.name)
         return folder
@@ -91,22 +94,22 @@ def _from_web(url: SplitResult, pinned: str) -> Path:
 def _complete(url: SplitResult, draft: Path, pinned: str) -> None:
     """Download the files that the card in `draft` describes, and check them against it."""
     try:
-        expected = read_card(draft)["sha256"]
+        expected = checksums(read_card(draft))
     except InputError as error:
         raise InputError(str(error).replace(str(draft), _shown(url))) from error
     _check_pin(draft, pinned)
-    for file in (MODEL, RECIPE):
+    for file in expected:
         _download(url, file, draft)
-        if (found := sha256(draft / file)) != expected.get(file):
+        if (found := sha256(draft / file)) != expected[file]:
             raise InputError(
                 f"{_shown(url)}/{file} is damaged or was replaced: its SHA-256 checksum is {found}, "
-                f"and its card says {expected.get(file)}."
+                f"and its card says {expected[file]}."
             )
 
 
 def _is_intact(folder: Path) -> bool:
     try:
-        return sha256(folder / MODEL) == read_card(folder)["sha256"].get(MODEL)
+        return all(sha256(folder / file) == expected for file, expected in checksums(read_card(folder)).items())
     except (InputError, FileNotFoundError):
         return False
 

@@ -55,7 +55,10 @@ def test_given_splits_and_held_out_domains_are_honoured():
     dataset = make(12, split=["Training", "val", "test", ""] * 3, site=np.repeat(["a", "b", "C"], 4))
     train, validation, test, rule = data.split(dataset, hold_out=["c"])
     assert [rows(part).tolist() for part in (train, validation, test)] == [[0, 3, 4, 7], [1, 5], [2, 6, 8, 9, 10, 11]]
-    assert rule == "Test is the held-out C and the rows marked test; validation is the rows marked so."
+    assert rule == (
+        "The test set is the held-out domain C and the rows marked test. "
+        "The validation set is the rows marked validation."
+    )
 
 
 def test_a_group_shared_with_a_held_out_domain_stops_the_split_or_is_dropped():
@@ -101,7 +104,7 @@ def test_one_mosaic_is_cut_with_a_gap(seed, west):
 
 def test_tiles_that_do_not_touch_are_free():
     dataset = make(40, {"pixel_size": 1}, lat=np.arange(40) * 5 / 110_574, lon=np.zeros(40))
-    assert data.split(dataset).rule.endswith("image by image.")
+    assert data.split(dataset).rule.endswith("stratified by class.")
 
 
 def test_geotiffs_with_oblong_pixels_are_seen_to_touch(tmp_path, save_raster, noise):

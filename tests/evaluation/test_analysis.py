@@ -110,3 +110,31 @@ def test_a_unets_padding_does_not_move_the_pixel(unet, images):
     assert np.isnan(result.maps[0, 0]).tolist() == [[False] * 3, [False, True, False], [False] * 3]
     with pytest.raises(kc.InputError, match="within 35 x 16"):
         evaluation.similarity_maps(unet, images[0], (4, 30))
+
+
+FOUND = kc.evaluation.Activations("z", np.eye(6), np.array(["a", "b"] * 3), np.array(list("uvwxyz")))
+BLACK = np.zeros((28, 28, 3), "uint8")
+
+
+@pytest.mark.parametrize(
+    ("function", "arguments", "options", "named"),
+    [
+        ("activations", (42, "data"), {}, "`model`"),
+        ("activations", ("digits_nsl", None), {}, "`data`"),
+        ("activations", ("digits_nsl", "data"), {"limit": "3"}, "`limit`"),
+        ("activations", ("digits_nsl", "data"), {"patch": 10**12}, "`patch`"),
+        ("activation_heatmap", (np.eye(6),), {}, "`found`"),
+        ("activation_heatmap", (FOUND, 3), {}, "`out`"),
+        ("tsne", (FOUND,), {"perplexity": "30"}, "`perplexity`"),
+        ("tsne", (FOUND,), {"seed": -1}, "`seed`"),
+        ("feature_variability", (FOUND,), {"count": 2.5}, "`count`"),
+        ("resemblance", (FOUND, None), {}, "`training`"),
+        ("resemblance", (FOUND, FOUND), {"neighbors": 0}, "`neighbors`"),
+        ("similarity_maps", ("digits_nsl", None), {}, "`images`"),
+        ("similarity_maps", ("digits_nsl", [BLACK] * 1000), {}, "1 to 64 images"),
+        ("similarity_maps", ("digits_nsl", BLACK, "centre"), {}, "`pixels`"),
+    ],
+)
+def test_a_bad_argument_is_named(function, arguments, options, named):
+    with pytest.raises(kc.InputError, match=named):
+        getattr(kc.evaluation, function)(*arguments, **options)

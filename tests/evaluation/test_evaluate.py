@@ -76,7 +76,7 @@ def test_the_worst_examples_are_the_surest_mistakes_of_each_domain(written, patc
 def test_the_json_is_the_report_and_the_page_needs_no_other_file(written):
     report, out = written
     assert json.loads((out / "report.json").read_text(encoding="utf-8")) == report
-    assert report["format"] == 1
+    assert report["format"] == 2
     page = Page(out / "report.html")
     assert [source[:11] for source in page.pictures] == ["data:image/"] * 4
     assert not {tag for tag, _ in page.tags} & {"link", "script"}
@@ -133,11 +133,23 @@ def test_a_domain_with_one_class_has_no_auc_and_is_not_the_worst(classifier, pat
         ({"metric": "dice"}, "Unknown classification metric"),
         ({"changes": {"data.band": [1]}}, "Did you mean 'data.bands'"),
         ({"changes": {"data.limit": -1}}, "data.limit"),
+        ({"changes": ["data.limit"]}, "`changes` as a dict"),
+        ({"changes": {1: 2}}, "`changes` as a dict"),
+        ({"changes": {"data.bands.first": 2}}, "data.bands"),
+        ({"examples": "3"}, "`examples` as a whole number"),
+        ({"resamples": 10**12}, "`resamples` as a whole number"),
+        ({"seed": -1}, "`seed` as a whole number"),
+        ({"split": 1}, "`split` as text"),
+        ({"metric": ["auc"]}, "`metric` as text"),
+        ({"overwrite": "no"}, "`overwrite` as True or False"),
+        ({"data": None}, "`data` as a manifest"),
+        ({"model": 42}, "`model` as a Keras model"),
+        ({"out": 3}, "`out` as a path"),
     ],
 )
 def test_bad_arguments_are_named_and_nothing_is_written(classifier, patches, tmp_path, arguments, message):
     with pytest.raises(kc.InputError, match=message):
-        kc.evaluate(classifier, patches[0] / "all.csv", tmp_path / "out", **arguments)
+        kc.evaluate(**{"model": classifier, "data": patches[0] / "all.csv", "out": tmp_path / "out"} | arguments)
     assert not (tmp_path / "out").exists()
 
 

@@ -18,9 +18,8 @@ def folder(patches, tmp_path_factory):
     folder = shutil.copytree(patches[0], tmp_path_factory.mktemp("own") / "data")
     table = patches[1].rename(columns={"image": "photo", "site": "lab", "patient": "donor"})
     table.to_csv(folder / "own.csv", index=False)
-    table.assign(lab=["A", "x", "y"] * 24, stain=["HE", "IHC"] * 36).drop(columns="donor")[:60].to_csv(
-        folder / "other.csv", index=False
-    )
+    other = table.assign(lab=["A", "x", "y"] * 24, stain=["HE", "IHC"] * 36)
+    other.drop(columns="donor")[48:].to_csv(folder / "other.csv", index=False)
     return folder
 
 
@@ -52,36 +51,9 @@ def test_the_validation_rows_are_found_again_in_a_moved_copy_read_with_other_col
     assert "was validated on" in report["warnings"][0]
 
 
-def test_the_split_of_a_run_that_carries_on_from_another_is_found_too(run, folder, tmp_path):
-    changes = {"model": {"from": run.path, "conditional": False}, "data.split_seed": 1}
-    second = kc.train(run.path / "recipe.toml", tmp_path / "second", changes=changes, verbose=False)
-    assert "starting weights" in second.card["data"]["split_rule"]
-    report = kc.evaluate(second, folder / "own.csv", resamples=0)
-    assert (list(report["domains"]), report["warnings"]) == (["c"], [])
-
-
 def test_a_filter_on_the_runs_data_does_not_hide_its_training_rows(run, folder):
     report = kc.evaluate(run, folder / "own.csv", changes={"data.where.label": "dark"}, split="all", resamples=0)
-    assert f"Of these 36 images, the model was trained on {run.card['data']['examples']['train'] // 2} " in str(report)
-
-
-def test_scoring_training_rows_is_said_and_their_domains_are_seen(run, folder):
-    report = kc.evaluate(run, folder / "own.csv", split="all", resamples=0)
-    assert f"was trained on {run.card['data']['examples']['train']} and was validated" in report["warnings"][0]
-    assert {name: domain["seen"] for name, domain in report["domains"].items()} == {"a": True, "b": True, "c": False}
-    assert report["gap"]["unseen"] == report["domains"]["c"]["scores"]["auc"]
-
-
-@pytest.mark.parametrize(("domain", "seen"), [("lab", {True, False}), ("expected", {None})])
-def test_training_data_that_has_changed_since_is_flagged_and_does_not_pass_for_unseen(run, folder, domain, seen):
-    original = (folder / "own.csv").read_text()
-    (folder / "own.csv").write_text(original.replace("dark", "light", 1))
-    try:
-        report = kc.evaluate(run, folder / "own.csv", changes={"data.columns.domain": domain}, resamples=0)
-    finally:
-        (folder / "own.csv").write_text(original)
-    assert "cannot be found again" in report["warnings"][0]
-    assert {domain["seen"] for domain in report["domains"].values()} == seen
+    assert report["data"]["included"]["trained"] == run.card["data"]["examples"]["train"] // 2
 
 
 def test_the_command_carries_over_the_options_that_apply_to_other_data(run, folder, tmp_path):

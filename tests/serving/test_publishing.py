@@ -79,6 +79,24 @@ def test_no_local_path_or_credential_is_published(run, tmp_path):
     assert recipe.about["notes"] == "From $DATA/train.csv, a.txt and b.txt; see https://a.org/x/y/z."
 
 
+@pytest.mark.parametrize(
+    "arguments", [{"run": 42}, {"folder": None}, {"name": 3}, {"twin": 1}, {"terms": 4.0}, {"digests": "no"}]
+)
+def test_an_argument_of_the_wrong_type_is_named(run, tmp_path, arguments):
+    with pytest.raises(kc.InputError, match=f"Expected `{next(iter(arguments))}` as"):
+        kc.serving.publish(**{"run": run, "folder": tmp_path / "entry"} | arguments)
+    assert not (tmp_path / "entry").exists()
+
+
+@pytest.mark.parametrize("depth", [500, 100_000])
+def test_a_deeply_nested_card_is_refused(run, tmp_path, depth):
+    text = (run / "card.json").read_text(encoding="utf-8")
+    nested = text.replace('"description": {', '"description": {"a": ' + "[" * depth + "]" * depth + ",")
+    (run / "card.json").write_text(nested, encoding="utf-8")
+    with pytest.raises(kc.InputError, match=r"card\.json is damaged"):
+        kc.serving.publish(run, tmp_path / "entry")
+
+
 def test_the_users_text_stays_text_on_the_page(run, tmp_path):
     edit(run, scores={"a|b <img src=x>": {"accuracy": 0.5}})
     entry = kc.serving.publish(run, tmp_path / "entry", summary="# *Big* [link](x)\n\n{{ 1 + 1 }} _a_ b_c")

@@ -26,23 +26,36 @@ def test_the_zoo_is_small_enough_to_ship():
     assert 0 < sum((kc.zoo.locate(name) / "model.keras").stat().st_size for name in kc.zoo.list_models()) < 40e6
 
 
-@every_entry
-def test_the_scores_on_the_card_are_what_the_model_gets(name, data_root):
-    card, recipe = kc.zoo.card(name), kc.training.Recipe.read(kc.zoo.locate(name) / "recipe.toml")
+def recipe_of(name):
+    return kc.training.Recipe.read(kc.zoo.locate(name) / "recipe.toml")
+
+
+def scored_sets():
+    """Each entry with each of its test sets: `None` for the test rows of `[data]`, or the number of a `[[test]]`."""
+    for name in kc.zoo.list_models():
+        if kc.zoo.card(name)["data"]["examples"]["test"]:
+            yield pytest.param(name, None, id=f"{name}-own")
+        for number, table in enumerate(recipe_of(name).test):
+            yield pytest.param(name, number, id=f"{name}-{table.name or table.source.partition('/')[2]}")
+
+
+def require_data(table, data_root):
+    if not (data_root / (source := table.source.partition("/")[2])).exists():
+        pytest.skip(f"needs {source} in KERAS_CONDNETS_DATA")
+
+
+@pytest.mark.parametrize(("name", "number"), list(scored_sets()))
+def test_the_scores_on_the_card_are_what_the_model_gets(name, number, data_root):
+    recipe = recipe_of(name)
+    require_data(recipe.data if number is None else recipe.test[number], data_root)
     predictor = kc.inference.Predictor(kc.zoo.load(name))
-    at_hand = [table for table in (recipe.data, *recipe.test) if (data_root / table.source.partition("/")[2]).exists()]
-    if not at_hand:
-        pytest.skip("none of its test sets is in KERAS_CONDNETS_DATA")
-    for table in at_hand:
-        if table is recipe.data:
-            dataset = make_plan(recipe.updated({"test": []})).splits.test
-        else:
-            dataset = read_test(table, predictor.task.description.class_names, predictor.channels)
-        if not len(dataset):
-            continue
-        found = scores_by_domain(predictor.task, tally_dataset(predictor, dataset), dataset.table["domain"])
-        for domain, scores in found.items():
-            assert scores == pytest.approx(card["scores"][domain], abs=2e-3)
+    if number is None:
+        dataset = make_plan(recipe.updated({"test": []})).splits.test
+    else:
+        dataset = read_test(recipe.test[number], predictor.task.description.class_names, predictor.channels)
+    found = scores_by_domain(predictor.task, tally_dataset(predictor, dataset), dataset.table["domain"])
+    assert found
+    assert found == {domain: pytest.approx(kc.zoo.card(name)["scores"][domain], abs=2e-3) for domain in found}
 
 
 @pytest.mark.parametrize("name", [name for name in kc.zoo.list_models() if not name.startswith(("digits", "cifar"))])

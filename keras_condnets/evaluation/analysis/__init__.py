@@ -1,1 +1,1 @@
-"""Plots of what a model's features make of domains."""
+"""Plots of how a model's features depend on the domain."""

@@ -12,9 +12,15 @@ from keras import ops
 from keras_condnets import models, zoo
 from keras_condnets.data import DataOptions, Dataset, load_unlabelled
 from keras_condnets.data.images.windows import at_size
-from keras_condnets.errors import InputError, unknown
-from keras_condnets.evaluation.provenance import Origin, inherited_options, read_for, with_metadata_domains
-from keras_condnets.evaluation.scoring import in_turns
+from keras_condnets.errors import InputError, require_count, require_type, unknown
+from keras_condnets.evaluation.provenance import (
+    Origin,
+    inherited_options,
+    read_for,
+    require_model_and_data,
+    with_metadata_domains,
+)
+from keras_condnets.evaluation.scoring import interleaved
 from keras_condnets.models.graph import all_layers, tap
 from keras_condnets.tasks import Task, task_of
 from keras_condnets.types import Array, PathLike, Tensor
@@ -45,7 +51,7 @@ def activations(
     limit: int = 2000,
     seed: int = 0,
 ) -> Activations:
-    """How strongly each feature of a layer answers to each patch. The plots of `evaluation` start from this.
+    """How strongly each feature of a layer responds to each patch. The plots of `evaluation` start from this.
 
     A feature map becomes its root mean square: its norm, made independent of its size. A vector stays as it is. `z` is
     signed, so a map of it is averaged instead.
@@ -63,8 +69,12 @@ def activations(
             classifier, each image is one patch.
         limit: The most patches to take, drawn evenly over domains and images.
     """
-    if limit < 1 or (patch is not None and patch < 1):
-        raise InputError(f"`limit` and `patch` must be positive. Received: {limit} and {patch}")
+    require_model_and_data(model, data)
+    require_type("layer", layer, str | None, "the name of a layer")
+    require_count("limit", limit, 10**7)
+    require_count("seed", seed, 2**64, least=0)
+    if patch is not None:
+        require_count("patch", patch, 2**14)
     network = zoo.as_model(model)
     dataset = data if isinstance(data, Dataset) else _read(network, Origin.of(model), data)
     if dataset.channels != (channels := network.inputs[0].shape[-1]):
@@ -109,7 +119,7 @@ def _read(model: keras.Model, origin: Origin | None, source: PathLike) -> Datase
         return read_for(model, origin, source, {})[0]
     options = DataOptions.model_validate(inherited_options(model, origin, source))
     dataset = load_unlabelled(source, options, channels=model.inputs[0].shape[-1])
-    return with_metadata_domains(dataset, origin.trained_on["metadata"] if origin else ())
+    return with_metadata_domains(dataset, origin.trained_on.get("metadata", ()) if origin else ())
 
 
 def _chosen_patches(task: Task, dataset: Dataset, side: int | None, limit: int, random: np.random.Generator) -> Array:
@@ -117,13 +127,13 @@ def _chosen_patches(task: Task, dataset: Dataset, side: int | None, limit: int, 
     table, domains = dataset.table, dataset.table["domain"].to_numpy()
     rows = random.permutation(len(table))
     corners = []
-    for row in rows[in_turns(domains[rows])[:limit]]:
+    for row in rows[interleaved(domains[rows])[:limit]]:
         size = task.working_size((table["height"][row], table["width"][row]), table["pixel_size"][row])
         starts = [range(0, max(1, length - side + 1), side) if side else [0] for length in size]
         corners.append(random.permutation(list(product([row], *starts)))[:limit])
     chosen = np.concatenate(corners)
-    chosen = chosen[in_turns(chosen[:, 0])]
-    chosen = chosen[in_turns(domains[chosen[:, 0]])[:limit]]
+    chosen = chosen[interleaved(chosen[:, 0])]
+    chosen = chosen[interleaved(domains[chosen[:, 0]])[:limit]]
     return chosen[np.lexsort(chosen.T[::-1])]
 
 

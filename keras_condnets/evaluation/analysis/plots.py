@@ -1,6 +1,6 @@
 """How a layer's features depend on the domain: the analysis of "Conditional Networks", sections 4.2 and A.3."""
 
-from pathlib import Path
+from numbers import Real
 from typing import NamedTuple
 
 import matplotlib
@@ -15,7 +15,7 @@ from sklearn.manifold import TSNE
 from sklearn.neighbors import NearestNeighbors
 from sklearn.preprocessing import StandardScaler
 
-from keras_condnets.errors import InputError, unknown
+from keras_condnets.errors import InputError, as_path, require_count, require_type, unknown
 from keras_condnets.evaluation.analysis.activations import Activations
 from keras_condnets.storage import staged
 from keras_condnets.types import Array, PathLike
@@ -43,7 +43,7 @@ def domain_legend(figure: Figure, colors: dict[str, ColorType]) -> None:
 def saved(figure: Figure, out: PathLike | None) -> Figure:
     """`figure`, once it is written to `out`, in the format that the suffix names."""
     if out is not None:
-        path, formats = Path(out).expanduser(), figure.canvas.get_supported_filetypes()
+        path, formats = as_path("out", out), figure.canvas.get_supported_filetypes()
         if (suffix := path.suffix[1:].lower()) not in formats:
             raise unknown("picture format", suffix, formats)
         with staged(path) as draft:
@@ -114,6 +114,10 @@ def activation_heatmap(found: Activations, out: PathLike | None = None) -> Heatm
 def tsne(found: Activations, out: PathLike | None = None, *, perplexity: float = 30, seed: int = 0) -> Embedding:
     """The patches in two dimensions, coloured by domain. Which points are neighbours means more than any distance."""
     _require(found, 4)
+    require_count("seed", seed, 2**32 - 1, least=0)
+    require_type("perplexity", perplexity, Real, "a number")
+    if not perplexity > 0:
+        raise InputError(f"Expected a positive `perplexity`. Received: {perplexity}")
     if not np.ptp(found.values, axis=0).any():
         raise InputError(f"Layer {found.layer!r} gives the same for every patch, so there is nothing to lay out.")
     count, features = found.values.shape
@@ -139,14 +143,14 @@ def feature_variability(found: Activations, out: PathLike | None = None, *, coun
 
     Variability is the interquartile range over all patches, among the features that are active in a tenth of them.
     """
+    _require(found, 1)
+    require_count("count", count, 100)
     active = np.mean(np.abs(found.values) > 1e-6 * np.abs(found.values).max(), axis=0)
     spread = np.subtract(*np.quantile(found.values, [0.75, 0.25], axis=0))
     order = np.argsort(spread, kind="stable")
     order = order[active[order] >= ACTIVE_SHARE]
     if (count := min(count, len(order) // 2)) < 1:
-        raise InputError(
-            f"Expected a positive `count` and two active features. Layer {found.layer!r} has {len(order)}."
-        )
+        raise InputError(f"Expected two or more active features. Layer {found.layer!r} has {len(order)}.")
     least, most, colors = order[:count], order[::-1][:count], domain_colors(found.domains)
 
     figure = Figure(figsize=(2 + count * np.clip(0.2 * len(colors), 1.8, 4), 5.5), layout="constrained")
@@ -176,6 +180,9 @@ def resemblance(
     divided by its domain's size, so that a large domain does not win by numbers. The shares always add up to one, also
     for an image that is like nothing in training.
     """
+    _require(found, 1)
+    _require(training, 2, "training")
+    require_count("neighbors", neighbors, 10**6)
     if (found.layer, found.values.shape[1]) != (training.layer, training.values.shape[1]):
         raise InputError(
             f"Expected activations of one layer of one model. Received: {found.layer!r}, {training.layer!r}"
@@ -209,6 +216,7 @@ def _clustered(vectors: Array) -> Array:
     return np.asarray(hierarchy.leaves_list(hierarchy.ward(vectors))) if len(vectors) > 1 else np.arange(1)
 
 
-def _require(found: Activations, patches: int) -> None:
+def _require(found: Activations, patches: int, name: str = "found") -> None:
+    require_type(name, found, Activations, "the result of `activations`")
     if len(found.values) < patches:
         raise InputError(f"This plot takes at least {patches} patches. Received: {len(found.values)}")

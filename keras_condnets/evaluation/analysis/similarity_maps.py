@@ -1,6 +1,7 @@
 """What the neighborhood similarity layer sees at a pixel: Figure 3 of Tasdizen et al."""
 
 import os
+import reprlib
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -10,7 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 
 from keras_condnets import data, zoo
-from keras_condnets.errors import InputError
+from keras_condnets.errors import InputError, require_type
 from keras_condnets.evaluation.analysis.plots import saved
 from keras_condnets.inference.writers.overlays import overlay
 from keras_condnets.layers import NeighborhoodSimilarity, PadToGrid
@@ -20,7 +21,7 @@ from keras_condnets.tasks.detection import move_points
 from keras_condnets.tasks.task import resample
 from keras_condnets.types import Array, PathLike
 
-FEATURES_SHOWN = 3
+FEATURES_SHOWN, MOST_SHOWN = 3, 64
 CONTEXT = 3
 """Of a large image, the plot shows this many neighborhoods' width around the pixels."""
 
@@ -38,7 +39,7 @@ class SimilarityMaps(NamedTuple):
     figure: Figure
 
 
-class _Sight(NamedTuple):
+class _Column(NamedTuple):
     """One image at working scale. Cell x, y of `features` covers `stride` pixels from `origin + stride * (x, y)`."""
 
     image: Array
@@ -75,6 +76,8 @@ def similarity_maps(
         images: A file, or a list or batch of files or HWC arrays.
         pixels: One x, y or several, in each image's own pixels. By default the centre.
     """
+    require_type("model", model, keras.Model | str | os.PathLike, "a Keras model, a zoo name, a run or a .keras file")
+    require_type("images", images, os.PathLike | Sequence | np.ndarray, "a file, an array or a list of them")
     network = zoo.as_model(model)
     layer = next((layer for layer in all_layers(network) if isinstance(layer, NeighborhoodSimilarity)), None)
     if layer is None:
@@ -82,8 +85,10 @@ def similarity_maps(
     reader, task, channels = tap(network, layer), task_of(network), network.inputs[0].shape[-1]
     if isinstance(images, str | os.PathLike) or (isinstance(images, np.ndarray) and images.ndim < 4):
         images = [images]
-    if not len(images):
-        raise InputError("Expected at least one image.")
+    if not 0 < len(images) <= MOST_SHOWN:
+        raise InputError(f"Expected from 1 to {MOST_SHOWN} images, one for each column. Received: {len(images):,}")
+    for image in images:
+        require_type("images", image, str | os.PathLike | np.ndarray, "files or arrays")
     read = (
         data.read_image(
             image, channels=channels, bands=task.description.bands, value_range=task.description.value_range
@@ -92,16 +97,26 @@ def similarity_maps(
         else data.as_pixels(image, channels=channels)
         for image in images
     )
-    sights = [_look(reader, layer, task, image, pixels) for image in read]
-    maps, cells = np.stack([sight.maps for sight in sights]), np.stack([sight.cells for sight in sights])
-    return SimilarityMaps(maps, [sight.features for sight in sights], cells, saved(_draw(sights, task), out))
+    columns = [_measure(reader, layer, task, image, pixels) for image in read]
+    maps, cells = np.stack([column.maps for column in columns]), np.stack([column.cells for column in columns])
+    return SimilarityMaps(maps, [column.features for column in columns], cells, saved(_draw(columns, task), out))
 
 
-def _look(reader: keras.Model, layer: NeighborhoodSimilarity, task: Task, image: Array, pixels: object) -> _Sight:
+def _measure(reader: keras.Model, layer: NeighborhoodSimilarity, task: Task, image: Array, pixels: object) -> _Column:
     size, working = image.shape[:2], task.working_size(image.shape[:2])
-    points = np.atleast_2d(np.asarray(np.floor_divide(size[::-1], 2) if pixels is None else pixels, float))
-    if points.shape[1:] != (2,) or not ((points >= 0) & (points < size[::-1])).all():
-        raise InputError(f"Expected `pixels` as x, y within {size[1]} x {size[0]}. Received: {pixels}")
+    try:
+        points = np.atleast_2d(np.asarray(np.floor_divide(size[::-1], 2) if pixels is None else pixels, float))
+    except (TypeError, ValueError):
+        points = np.empty(0)
+    if (
+        points.shape[1:] != (2,)
+        or not 0 < len(points) <= MOST_SHOWN
+        or not ((points >= 0) & (points < size[::-1])).all()
+    ):
+        raise InputError(
+            f"Expected `pixels` as up to {MOST_SHOWN} pairs of x, y within {size[1]} x {size[0]}. "
+            f"Received: {reprlib.repr(pixels)}"
+        )
     image = np.asarray(resample(image, working))
     features, similarities = (
         keras.ops.convert_to_numpy(x[0]).astype(np.float32) for x in reader(image[None], training=False)
@@ -117,31 +132,31 @@ def _look(reader: keras.Model, layer: NeighborhoodSimilarity, task: Task, image:
     found = similarities[cells[:, 1], cells[:, 0]]
     if not layer.include_center:
         found = np.insert(found, layer.size**2 // 2, np.nan, axis=1)
-    return _Sight(image, features, found.reshape(-1, layer.size, layer.size), cells, origin, stride)
+    return _Column(image, features, found.reshape(-1, layer.size, layer.size), cells, origin, stride)
 
 
-def _draw(sights: list[_Sight], task: Task) -> Figure:
-    parts = [sight.nearby() for sight in sights]
+def _draw(columns: list[_Column], task: Task) -> Figure:
+    parts = [column.nearby() for column in columns]
     shown = np.argsort(-parts[0][0].std(axis=(0, 1)))[:FEATURES_SHOWN]
     # One scale along a row, or the change with appearance would be scaled away.
     values = np.concatenate([features.reshape(-1, features.shape[-1]) for features, _ in parts])
-    pixels, size = sights[0].maps.shape[:2]
+    pixels, size = columns[0].maps.shape[:2]
     titles = ["Image", *(f"Feature {k}" for k in shown), *(f"Similarity at {i + 1}" for i in range(pixels))]
-    figure = Figure(figsize=(1.2 * len(sights) + 1.2, 1.2 * len(titles)), layout="compressed")
+    figure = Figure(figsize=(1.2 * len(columns) + 1.2, 1.2 * len(titles)), layout="compressed")
     style = {"xticks": [], "yticks": [], "facecolor": "0.6"}
-    grid = figure.subplots(len(titles), len(sights), squeeze=False, subplot_kw=style)
+    grid = figure.subplots(len(titles), len(columns), squeeze=False, subplot_kw=style)
     for axes, title in zip(grid[:, 0], titles, strict=True):
         axes.set_ylabel(title, fontsize="small")
-    for column, sight, (features, edges) in zip(grid.T, sights, parts, strict=True):
-        picture, reach = column[0], sight.stride * size / 2
-        picture.imshow(overlay(sight.image, None, task), interpolation="nearest")
+    for panels, column, (features, edges) in zip(grid.T, columns, parts, strict=True):
+        picture, radius = panels[0], column.stride * size / 2
+        picture.imshow(overlay(column.image, None, task), interpolation="nearest")
         picture.set(xlim=edges[:2], ylim=edges[2:])
-        for axes, k in zip(column[1:-pixels], shown, strict=True):
+        for axes, k in zip(panels[1:-pixels], shown, strict=True):
             axes.imshow(features[..., k], "gray", vmin=values[:, k].min(), vmax=values[:, k].max())
-        for i, centre in enumerate(sight.origin + sight.stride * (sight.cells + 0.5)):
-            drawn = column[i - pixels].imshow(sight.maps[i], "RdBu_r", vmin=-1, vmax=1)
+        for i, centre in enumerate(column.origin + column.stride * (column.cells + 0.5)):
+            drawn = panels[i - pixels].imshow(column.maps[i], "RdBu_r", vmin=-1, vmax=1)
             badge = {"boxstyle": "circle,pad=0.1", "facecolor": "gold", "linewidth": 0}
             picture.text(*centre, str(i + 1), ha="center", va="center", fontsize="x-small", bbox=badge)
-            picture.add_patch(Rectangle(centre - reach, *(2 * reach), fill=False, color="gold", linewidth=0.6))
+            picture.add_patch(Rectangle(centre - radius, *(2 * radius), fill=False, color="gold", linewidth=0.6))
     figure.colorbar(drawn, ax=grid, ticks=[-1, 0, 1], shrink=pixels / len(titles), anchor=(0, 0))
     return figure
