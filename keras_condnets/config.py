@@ -1,6 +1,6 @@
 """TOML files of settings, with errors that say which key is wrong and what was probably meant."""
 
-import copy
+import reprlib
 import tomllib
 import typing
 from collections.abc import Mapping
@@ -10,8 +10,13 @@ from typing import Any, Self
 import pydantic
 import tomli_w
 
-from keras_condnets.errors import InputError, unknown
+from keras_condnets.errors import InputError, naming, unknown
 from keras_condnets.types import PathLike
+
+MOST_LEVELS, MOST_DOTS = 32, 2000
+"""Limits on the nesting of settings, and on the dots in a line of TOML, whose parser is quadratic in a key's parts."""
+_SHORT = reprlib.Repr()
+_SHORT.maxstring = _SHORT.maxother = 200
 
 
 class Settings(pydantic.BaseModel):
@@ -22,30 +27,40 @@ class Settings(pydantic.BaseModel):
     @classmethod
     def read(cls, path: PathLike) -> Self:
         """Read a TOML file. Paths in it are relative to the file."""
-        try:
-            content = tomllib.loads(Path(path).read_text(encoding="utf-8-sig"))
-        except (OSError, ValueError) as error:
-            raise InputError(f"Cannot read {path}: {error}") from error
+        with naming(path):
+            text = Path(path).read_text(encoding="utf-8-sig")
+            if any(line.count(".") > MOST_DOTS for line in text.split("\n")):
+                raise RecursionError
+            content = tomllib.loads(text)
         return cls.parse(content, origin=str(path), folder=Path(path).parent)
 
     @classmethod
     def parse(cls, content: Mapping[str, Any], origin: str = "the settings", folder: Path = Path()) -> Self:
+        _check_nesting(content, origin)
         try:
-            return cls.model_validate(content, context={"folder": folder})
+            settings = cls.model_validate(content, context={"folder": folder})
         except pydantic.ValidationError as error:
             problems = "".join(f"\n  {_explain(cls, problem)}" for problem in error.errors())
             raise InputError(f"Problems in {origin}:{problems}") from None
+        try:
+            settings.tables()
+        except ValueError as error:  # A table of free options takes any object.
+            raise InputError(f"Problems in {origin}: expected only values that TOML can hold. {error}") from None
+        return settings
 
     def updated(self, changes: Mapping[str, Any]) -> Self:
         """A copy with other values at dotted keys: `recipe.updated({"model.neighborhood": 5})`."""
         content = self.model_dump(by_alias=True, exclude_none=True)
         for key, value in changes.items():
+            if not isinstance(key, str) or not all(key.split(".")):
+                raise InputError(f"Expected a key such as training.epochs. Received: {reprlib.repr(key)}")
             *tables, last = key.split(".")
             table = content
             for name in tables:
-                if not isinstance(table := table.setdefault(name, {}), dict):
+                if not isinstance(inner := table.get(name, {}), dict):
                     raise InputError(f"{key} cannot be set, because {name} is not a table. Set {name} as a whole.")
-            table[last] = copy.deepcopy(value)  # A later key may reach into it.
+                table[name] = table = dict(inner)  # A copy, since it may be the value of an earlier key.
+            table[last] = value
         return self.parse(content)
 
     def tables(self, **options: Any) -> dict[str, Any]:
@@ -68,13 +83,22 @@ def dotted(tables: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
+def _check_nesting(content: object, origin: str) -> None:
+    level = [content]
+    for _ in range(MOST_LEVELS):
+        nested = {id(x): x for x in level if isinstance(x, Mapping | list | tuple)}.values()
+        level = [item for x in nested for item in (x.values() if isinstance(x, Mapping) else x)]
+    if level:
+        raise InputError(f"Problems in {origin}: tables or lists are nested too deeply, beyond {MOST_LEVELS} levels.")
+
+
 def _explain(root: type[pydantic.BaseModel], problem: Mapping[str, Any]) -> str:
     *tables, key = problem["loc"] or ("",)
     where = ".".join(map(str, (*tables, key)))
     if problem["type"] == "missing":
         return f"{where} is missing."
     if problem["type"] != "extra_forbidden":
-        received = "" if isinstance(problem["input"], Mapping) else f" Received: {problem['input']!r}"
+        received = "" if isinstance(problem["input"], Mapping) else f" Received: {_SHORT.repr(problem['input'])}"
         return f"{where}: {problem['msg'].removeprefix('Value error, ').rstrip('.')}.{received}".lstrip(": ")
     keys = _keys(root)
     for table in tables:

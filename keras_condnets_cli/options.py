@@ -34,7 +34,7 @@ Changes: TypeAlias = Annotated[
 def pairs(texts: list[str] | None, option: str) -> dict[str, str]:
     """`KEY=VALUE` arguments as a dict."""
     for text in texts or []:
-        if "=" not in text:
+        if "=" not in text or not text.partition("=")[0].strip():
             raise typer.BadParameter(f"expected KEY=VALUE, received {text!r}", param_hint=option)
     return {key.strip(): value.strip() for key, value in (text.split("=", 1) for text in texts or [])}
 
@@ -45,8 +45,11 @@ def settings(texts: list[str] | None) -> dict[str, Any]:
 
     def value(text: str) -> Any:
         try:
-            return tomllib.loads(f"value = {text}")["value"]
-        except tomllib.TOMLDecodeError:
+            (parsed,) = tomllib.loads(f"value = {text}").values()  # More lines would be dropped in silence.
+            return parsed
+        except RecursionError:
+            raise typer.BadParameter("the value is nested too deeply", param_hint="--set") from None
+        except ValueError:
             return text
 
     return {key: value(text) for key, text in pairs(texts, "--set").items()}

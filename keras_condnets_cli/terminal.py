@@ -1,10 +1,12 @@
 """Printing, and starting the library quietly."""
 
 import os
+import signal
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import NoReturn
 
 import typer
 from rich import box
@@ -18,6 +20,19 @@ console = Console(markup=False, highlight=False, emoji=False, width=None if sys.
 @contextmanager
 def library() -> Iterator[None]:
     """Inside, import and use `keras_condnets`. An error that the user can fix ends the command with no traceback."""
+    try:
+        mistake = _import_quietly()
+        try:
+            yield
+        except (mistake, OSError) as error:
+            _stop(f"Error: {error}")
+    except MemoryError as error:
+        _stop(f"Error: Out of memory. {error}".rstrip())
+    except KeyboardInterrupt:
+        _stop("Interrupted.", 128 + signal.SIGINT)
+
+
+def _import_quietly() -> type[Exception]:
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     # TensorFlow announces itself from C++ before it reads that setting.
     stderr = os.dup(2)
@@ -28,12 +43,12 @@ def library() -> Iterator[None]:
     finally:
         os.dup2(stderr, 2)
         os.close(stderr)
+    return InputError
 
-    try:
-        yield
-    except (InputError, OSError) as error:
-        typer.echo(f"Error: {error}", err=True)
-        raise typer.Exit(1) from None
+
+def _stop(message: str, status: int = 1) -> NoReturn:
+    typer.echo(message, err=True)
+    raise typer.Exit(status) from None
 
 
 def say(text: str = "") -> None:

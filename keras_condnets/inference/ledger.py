@@ -3,22 +3,23 @@
 The ledger is what lets a job carry on, and what tells our own untouched results from files that are the user's.
 """
 
+import hashlib
 import json
 import os
-import shutil
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from itertools import count
 from pathlib import Path
 from typing import Any, TextIO
 
-from filelock import FileLock, Timeout
-
+from keras_condnets import __version__
 from keras_condnets.errors import InputError
-from keras_condnets.storage import refuse_to_overwrite, sha256
+from keras_condnets.layers import Description
+from keras_condnets.storage import locked, parse_record, refuse_to_overwrite, sha256, writing
 
-FORMAT = 1
+FORMAT = 2
+"""Format 1 lacks `Entry.release`."""
 HIDDEN = ".keras-condnets"
 
 
@@ -28,16 +29,34 @@ class Entry:
 
     name: str
     settings: str
-    """A digest of the model and of every option that changes the answer."""
+    """A digest of the model and of every option that changes the prediction. See `job_settings`."""
     inputs: list[str]
     """As `Folder.key` spells them."""
     content: str = ""
     """A digest of the input."""
     extras: list[str] = field(default_factory=list)
-    files: dict[str, list[str]] = field(default_factory=dict)
+    files: dict[str, tuple[str, str]] = field(default_factory=dict)
     """By kind: the path in the folder, and the SHA-256."""
     facts: dict[str, Any] = field(default_factory=dict)
-    """The part of the answer that is small enough to keep here."""
+    """The part of the prediction that is small enough to keep here."""
+    release: str = ""
+    """The version that wrote it. Another may read the input differently, so it predicts again."""
+
+
+def job_settings(
+    fingerprint: str,
+    description: Description,
+    channels: int,
+    pixel_size: float | None,
+    bands: Sequence[int] | None,
+    value_range: tuple[float, float] | None,
+    flips: bool,
+    patches: bool | None,
+) -> str:
+    """A digest of a model and of `predict`'s options. The text is fixed, since the ledgers of all releases hold it."""
+    reading = f"channels={channels}, pixel_size={pixel_size}, bands={tuple(bands or description.bands or ())}"
+    reading += f", value_range={value_range}, trained_range={description.value_range}"
+    return hashlib.sha256(f"('0.1.0', {fingerprint!r}, Reading({reading}), {flips}, {patches})".encode()).hexdigest()
 
 
 class Folder:
@@ -64,22 +83,18 @@ class Folder:
     @contextmanager
     def claimed(self, inputs: Mapping[str, Collection[str]]) -> Iterator[None]:
         """Keep other jobs out, once it is sure that no result which `inputs` names belongs to another job."""
-        self._ledger.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            lock = FileLock(self._ledger.with_name("lock")).acquire(blocking=False)
-        except Timeout:
-            raise InputError(f"Another job is writing to {self.root}. Wait for it, or choose another folder.") from None
-        with lock, self._ledger.open("a", encoding="utf-8") as self._log:
+        lock = locked(self._ledger.with_name("lock"), self.root, "job")
+        with lock, writing(self.root), self._ledger.open("a", encoding="utf-8") as self._log:
             self._load()
             self._inputs = {key.casefold() for keys in inputs.values() for key in keys}
             for name, keys in inputs.items():
                 self._check_claim(name, keys)
-            shutil.rmtree(self._drafts, ignore_errors=True)  # Left by a job that was killed.
-            self._drafts.mkdir()
+            self._remove_drafts()  # Left by a job that was killed.
+            self._drafts.mkdir(exist_ok=True)
             try:
                 yield
             finally:
-                shutil.rmtree(self._drafts)
+                self._remove_drafts()
 
     def current(self, wanted: Entry) -> Entry | None:
         """The entry of an earlier run, if it made all that is `wanted` in the same way and its files are untouched."""
@@ -106,7 +121,7 @@ class Folder:
     def commit(self, entry: Entry, drafts: Mapping[str, tuple[str, Path]]) -> Entry:
         """Put the files of each kind in place under their names, and remove the results that they supersede."""
         self.check_free(name for name, _ in drafts.values())
-        files = {kind: [name, sha256(draft)] for kind, (name, draft) in drafts.items()}
+        files = {kind: (name, sha256(draft)) for kind, (name, draft) in drafts.items()}
         if alike := self._alike(entry):
             files = {kind: file for kind, file in alike.files.items() if self._has(*file)} | files
         before, names = self.entries.get(entry.name), {name for name, _ in files.values()}
@@ -114,7 +129,7 @@ class Folder:
             if name not in names and name.casefold() not in self._inputs and self._is_untouched(name):
                 (self.root / name).unlink()
         # The line goes first. A job killed in between leaves an entry that lacks a file, never an unknown file.
-        entry = replace(entry, files=files)
+        entry = replace(entry, files=files, release=__version__)
         self._log.write("\n" + json.dumps({"format": FORMAT, **vars(entry)}))
         self._log.flush()
         self._remember(entry)
@@ -133,6 +148,12 @@ class Folder:
             for path in self._present(entry)
         ]
 
+    def _remove_drafts(self) -> None:
+        for draft in self._drafts.glob("*.partial*"):
+            draft.unlink()
+        with suppress(OSError):
+            self._drafts.rmdir()
+
     def _present(self, entry: Entry) -> list[Path]:
         return [path for name, _ in entry.files.values() if (path := self.root / name).exists()]
 
@@ -150,7 +171,8 @@ class Folder:
 
     def _alike(self, wanted: Entry) -> Entry | None:
         entry = self.entries.get(wanted.name)
-        return entry if entry and (entry.settings, entry.content) == (wanted.settings, wanted.content) else None
+        origin = wanted.settings, wanted.content, __version__
+        return entry if entry and (entry.settings, entry.content, entry.release) == origin else None
 
     def _has(self, name: str, digest: str) -> bool:
         return (self.root / name).is_file() and sha256(self.root / name) == digest
@@ -162,11 +184,11 @@ class Folder:
 
     def _load(self) -> None:
         for line in self._ledger.read_bytes().splitlines() if self._ledger.is_file() else ():
-            with suppress(json.JSONDecodeError):  # A line that a kill cut short.
-                fields = json.loads(line)
-                if (found := fields.pop("format")) != FORMAT:
-                    raise InputError(f"{self._ledger} has format {found}, and this release reads {FORMAT}.")
-                self._remember(Entry(**fields))
+            try:
+                self._remember(parse_record(line, Entry, self._ledger, FORMAT))
+            except InputError as error:
+                if not isinstance(error.__cause__, json.JSONDecodeError):  # Cut short by a kill or a full disk.
+                    raise
 
     def _remember(self, entry: Entry) -> None:
         self.entries[entry.name] = entry

@@ -3,9 +3,10 @@
 import json
 import math
 import time
+import zipfile
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self, TypeAlias
@@ -21,7 +22,7 @@ from keras_condnets.errors import InputError
 from keras_condnets.evaluation.scoring import scores_by_domain, tally_dataset
 from keras_condnets.inference import Predictor
 from keras_condnets.models.graph import round_kernels
-from keras_condnets.storage import staged
+from keras_condnets.storage import WriteError, staged
 from keras_condnets.tasks import Tally
 from keras_condnets.training.batches import batches
 from keras_condnets.training.distribute import Cluster, join_cluster
@@ -31,6 +32,8 @@ from keras_condnets.types import Array
 
 Epoch: TypeAlias = dict[str, float | None]
 ARRAYS = ("variables", "best", "average")
+LOGS = "logs/events.out.tfevents.*.v2"
+"""The names that TensorFlow gives to a run's TensorBoard logs."""
 
 
 @dataclass
@@ -60,11 +63,14 @@ class Checkpoint:
         """The checkpoint at `path`, or the state before the first step if there is none."""
         if not path.exists():
             return cls()
-        with np.load(path) as file:
-            arrays: dict[str, Any] = {
-                key: [file[name] for name in file if name.startswith(f"{key}/")] for key in ARRAYS
-            }
-            return cls(**json.loads(str(file["plain"])), **arrays)
+        try:
+            with path.open("rb") as raw, np.load(raw) as file:
+                arrays: dict[str, Any] = {
+                    key: [file[name] for name in file if name.startswith(f"{key}/")] for key in ARRAYS
+                }
+                return cls(**json.loads(str(file["plain"])), **arrays)
+        except (ValueError, KeyError, TypeError, EOFError, RecursionError, zipfile.BadZipFile) as error:
+            raise InputError(f"{path} is damaged. Delete it to train from the first step.") from error
 
 
 class Monitor:
@@ -72,34 +78,55 @@ class Monitor:
 
     def __init__(self, folder: Path | None = None, verbose: bool = False) -> None:
         self.console = Console(stderr=True, quiet=not verbose, markup=False, highlight=False, soft_wrap=True)
-        self._logs = folder and tf.summary.create_file_writer(str(folder / "logs"))
+        self._folder = folder
+        self._logs: Any = None
         columns = (*Progress.get_default_columns(), MofNCompleteColumn())
         self._bar = Progress(*columns, console=self.console, transient=True, disable=not verbose, refresh_per_second=2)
 
     @contextmanager
-    def training(self, steps: int, done: int) -> Iterator[None]:
-        if done:
-            self.console.print(f"Resuming after step {done} of {steps}.")
-        self._task = self._bar.add_task("training", total=steps, completed=done)
+    def training(self, plan: Plan, history: list[Epoch]) -> Iterator[None]:
+        """The logs are written again from `history`, since a kill or a full disk may have cut them short."""
+        if done := len(history) * plan.steps_per_epoch:
+            self.console.print(f"Resuming after step {done} of {plan.steps}.")
+        self._task = self._bar.add_task("training", total=plan.steps, completed=done)
+        if self._folder:
+            for path in self._folder.glob(LOGS):
+                path.unlink()
+            with self._writing_logs():
+                self._logs = tf.summary.create_file_writer(str((self._folder / LOGS).parent))
         try:
+            for epoch in history:
+                self._log(epoch, plan.metric)
             with self._bar:
                 yield
         finally:
             if self._logs:
-                self._logs.close()
+                with suppress(tf.errors.OpError):  # Every epoch was flushed, so this would only repeat an error.
+                    self._logs.close()
 
     def step(self, loss: float) -> None:
         self._bar.update(self._task, advance=1, description=f"loss {loss:.3f}")
 
     def epoch(self, history: list[Epoch], epochs: int, metric: str) -> None:
-        figures = {name: value for name, value in history[-1].items() if name != "epoch" and value is not None}
-        score = f"{figures['validation']:.2%}" if "validation" in figures else "undefined"
-        self.console.print(f"epoch {len(history)}/{epochs}  loss {figures['loss']:.4f}  validation {metric} {score}")
+        last = history[-1]
+        score = "undefined" if last["validation"] is None else f"{last['validation']:.2%}"
+        self.console.print(f"epoch {len(history)}/{epochs}  loss {last['loss']:.4f}  validation {metric} {score}")
+        self._log(last, metric)
+
+    def _log(self, epoch: Epoch, metric: str) -> None:
         if self._logs:
-            with self._logs.as_default(step=len(history)):
-                for name, value in figures.items():
-                    tf.summary.scalar(f"validation/{metric}" if name == "validation" else f"training/{name}", value)
-            self._logs.flush()
+            with self._writing_logs(), self._logs.as_default(step=int(epoch["epoch"] or 0)):
+                for name, value in epoch.items():
+                    if name != "epoch" and value is not None:
+                        tf.summary.scalar(f"validation/{metric}" if name == "validation" else f"training/{name}", value)
+                self._logs.flush()
+
+    @contextmanager
+    def _writing_logs(self) -> Iterator[None]:
+        try:
+            yield
+        except tf.errors.OpError as error:
+            raise WriteError(f"Cannot write the logs in {self._folder}. The disk may be full.") from error
 
 
 def draw_curves(history: list[Epoch], metric: str, path: Path) -> None:
@@ -160,7 +187,7 @@ def fit(
         tallies = tally_dataset(predictor, plan.splits.validation)
         return selection_score(plan, predictor, tallies), tallies
 
-    with closing(batches(plan, model, first_step)) as stream, monitor.training(plan.steps, first_step):
+    with closing(batches(plan, model, first_step)) as stream, monitor.training(plan, state.history), _in_memory(plan):
         for epoch in range(len(state.history), plan.epochs):
             sums: dict[str, float] = defaultdict(float)
             for number in range(epoch * plan.steps_per_epoch, (epoch + 1) * plan.steps_per_epoch):
@@ -212,6 +239,17 @@ def selection_score(plan: Plan, predictor: Predictor, tallies: Tally) -> float |
 def _at_least(score: float | None, other: float | None) -> bool:
     """Of equal scores the later wins, since its loss has had longer to settle."""
     return other is None or (score is not None and score >= other)
+
+
+@contextmanager
+def _in_memory(plan: Plan) -> Iterator[None]:
+    try:
+        yield
+    except tf.errors.ResourceExhaustedError as error:
+        raise InputError(
+            f"Training ran out of memory on batches of {plan.batch_size} images of {plan.input_size} px. "
+            "Lower training.batch_size or model.input_size."
+        ) from error
 
 
 def _check_finite(terms: dict[str, float], number: int, plan: Plan) -> None:

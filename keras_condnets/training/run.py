@@ -1,28 +1,36 @@
 """A recipe goes in, a run folder comes out."""
 
+import hashlib
+import os
 import tempfile
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import keras
+import numpy as np
 
 from keras_condnets import models, zoo
 from keras_condnets.data import Dataset
+from keras_condnets.errors import as_path, require_type
 from keras_condnets.runtime import has_bfloat16
-from keras_condnets.storage import refuse_to_overwrite
+from keras_condnets.storage import Identity, OutputFolder, locked, writing
 from keras_condnets.training.build import build_model
 from keras_condnets.training.distribute import join_cluster
 from keras_condnets.training.exposure import domains_seen_before
-from keras_condnets.training.folder import CHECKPOINT, holds, identity_of, put_in_place, refuse_if_not_a_run, unfinished
-from keras_condnets.training.loop import Checkpoint, Monitor, draw_curves, fit
+from keras_condnets.training.loop import LOGS, Checkpoint, Diverged, Monitor, draw_curves, fit
 from keras_condnets.training.plan import Plan, make_plan
 from keras_condnets.training.recipe import Recipe, RecipeLike
 from keras_condnets.training.record import write_record
 from keras_condnets.types import PathLike
-from keras_condnets.zoo.cards import CARD, Card
+from keras_condnets.zoo.cards import CARD, MODEL, RECIPE, Card
+
+CHECKPOINT, CURVES = "checkpoint.npz", "curves.png"
+FIRST_IDENTITY = "identity.txt"
+"""Where release 0.1.0 kept a run's identity, as one digest."""
 
 
 @dataclass
@@ -62,20 +70,22 @@ def train(
     Args:
         recipe: A recipe, as a TOML file, a dict or a `Recipe`; or just data, for the default recipe.
         changes: Values that replace the recipe's, by dotted key.
-        overwrite: Replace a run in `out` that had another recipe or other data, once the new one is finished.
+        overwrite: Replace the run in `out` once the new one is finished. Files that you added to it are kept.
         mirrored: Use every GPU of this machine. With `TF_CONFIG` set, every machine in it is used.
         dataset: What `read_data` gave for this recipe, to save checking the files again.
     """
-    cluster, out = join_cluster(mirrored), Path(out).expanduser().absolute()
+    check_arguments(recipe, changes, overwrite)
+    require_type("dataset", dataset, Dataset | None, "a `kc.data.Dataset`")
+    out, cluster = as_path("out", out).absolute(), join_cluster(mirrored)
     plan = make_plan(Recipe.of(recipe, changes), dataset)
-    model, partial = build_model(plan), out.with_name(f"{out.name}.partial")
-    identity = identity_of(plan, model)
-    if holds(out, identity) and not overwrite:
+    model = build_model(plan)
+    final = _run_folder(out, plan, model)
+    final.check(overwrite)
+    if (out / CARD).exists() and not overwrite:
         return Run(out, zoo.card(out))
-    refuse_if_not_a_run(out, CARD)
-    refuse_to_overwrite(out, overwrite=overwrite)
 
-    with unfinished(partial, identity, overwrite) if cluster.is_chief else tempfile.TemporaryDirectory() as place:
+    partial = out.with_name(f"{out.name}.partial")
+    with _unfinished(final, partial, overwrite) if cluster.is_chief else tempfile.TemporaryDirectory() as place:
         folder, monitor = Path(place), Monitor(Path(place), verbose and cluster.is_chief)
         monitor.console.print(_announce(plan, model))
         cluster.agree(0)  # The chief has cleared away any checkpoint of another run.
@@ -88,12 +98,67 @@ def train(
             save=lambda checkpoint: checkpoint.write(folder / CHECKPOINT),
         )
         models.unfreeze(model)
-        card = write_record(folder, out.name, model, plan, outcome)
-        draw_curves(outcome.history, plan.metric, folder / "curves.png")
-        if cluster.is_chief:
-            put_in_place(folder, out)
+        with writing(folder):
+            card = write_record(folder, out.name, model, plan, outcome)
+        draw_curves(outcome.history, plan.metric, folder / CURVES)
     cluster.agree(0)
     return Run(out, card)
+
+
+def check_arguments(recipe: object, changes: object, overwrite: object = False) -> None:
+    """Refuse a wrong type in the arguments that `train`, `tune` and `compare` share."""
+    expected = "the path of a recipe or of data, a dict or a `Recipe`"
+    require_type("recipe", recipe, Recipe | Mapping | str | os.PathLike, expected)
+    require_type("changes", changes, Mapping | None, "a dict such as {'training.epochs': 5}")
+    require_type("overwrite", overwrite, int | np.bool_ | None, "True or False")
+
+
+def run_files(folder: Path) -> list[Path]:
+    """All that training writes into `folder`, apart from the identity. The card marks a run as finished."""
+    names = (CARD, CHECKPOINT, MODEL, RECIPE, CURVES, "seen_images.npy")
+    return [*(folder / name for name in names), *folder.glob(LOGS)]
+
+
+def _run_folder(out: Path, plan: Plan, model: keras.Model) -> OutputFolder:
+    """A run is decided by its recipe, its starting weights, and which examples play which part."""
+    choices, weights, data = plan.recipe.choices(), hashlib.sha256(), hashlib.sha256()
+    whole = hashlib.sha256(repr(choices).encode())  # As in `FIRST_IDENTITY`.
+    parts = (*plan.splits[:3], *plan.tests, *([] if plan.unlabelled is None else [plan.unlabelled]))
+    texts = [part.fingerprint() + part.table[["domain", "pixel_size"]].to_csv() for part in parts]
+    texts += [repr(values.tolist()) for values in plan.splits.train.metadata(plan.recipe.data.metadata).values()]
+    for state, pieces in ((weights, map(np.ndarray.tobytes, model.get_weights())), (data, map(str.encode, texts))):
+        for piece in pieces:
+            state.update(piece)
+            whole.update(piece)
+    identity = {**choices, "the data": data.hexdigest(), "the starting weights": weights.hexdigest()}
+
+    def migrate(folder: Path, recorded: Identity) -> Identity:
+        first = folder / FIRST_IDENTITY
+        if recorded or not (first.is_file() or (folder / CARD).is_file()):
+            return recorded
+        is_same = first.is_file() and first.read_bytes() == whole.hexdigest().encode()
+        return {"kind": "run", **identity, **({} if is_same else {"the digest of its inputs": "another"})}
+
+    return OutputFolder(out, "run", identity, run_files, migrate=migrate)
+
+
+@contextmanager
+def _unfinished(final: OutputFolder, path: Path, overwrite: bool) -> Iterator[Path]:
+    """Keep `path` to this process, with no other run's checkpoint in it. It becomes `final` if the block succeeds."""
+    partial, checkpoint = replace(final, path=path), path / CHECKPOINT
+    with locked(path.with_name(f".{path.name}.lock"), path):
+        final.check(overwrite)  # Another process may have finished meanwhile.
+        partial.check(overwrite or not checkpoint.exists(), "an unfinished run")
+        partial.begin(discard=bool(partial.differences()) or not checkpoint.exists())
+        (path / FIRST_IDENTITY).unlink(missing_ok=True)
+        try:
+            yield path
+        except Diverged:
+            checkpoint.unlink(missing_ok=True)  # Resuming would only repeat the failure.
+            raise
+        final.replace_with(path, last=(CARD, CHECKPOINT))
+        for name in (CHECKPOINT, FIRST_IDENTITY):
+            (final.path / name).unlink(missing_ok=True)
 
 
 def _announce(plan: Plan, model: keras.Model) -> str:
@@ -101,7 +166,7 @@ def _announce(plan: Plan, model: keras.Model) -> str:
     lines = [
         f"{splits.train.task.capitalize()} of {splits.train.name}: {len(splits.train)} images to train on, "
         f"{len(splits.validation)} to validate on, {len(splits.test)} to test on. {splits.rule}",
-        f"{plan.recipe.model.start}, {model.count_params():,} weights, {plan.epochs} epochs, {plan.steps} steps.",
+        f"{plan.recipe.model.start}, {model.count_params():,} parameters, {plan.epochs} epochs, {plan.steps} steps.",
         f"Augmentation: {', '.join(f'{key} {value}' for key, value in augment.items()) or 'none'}.",
     ]
     if plan.recipe.training.precision == "bfloat16" and not has_bfloat16():

@@ -1,7 +1,8 @@
-"""What a search leaves behind: the ranking, its plots, and the best recipe."""
+"""What a search leaves behind: a record of each trial, the ranking, its plots, and the best recipe."""
 
 import csv
-from dataclasses import dataclass
+import re
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
@@ -10,13 +11,60 @@ from matplotlib.figure import Figure
 from keras_condnets.data import spreadsheet_text
 from keras_condnets.errors import InputError
 from keras_condnets.evaluation.report import words
-from keras_condnets.storage import staged, write_text
+from keras_condnets.storage import read_record, staged, write_json, write_text
+from keras_condnets.training.loop import Epoch
 from keras_condnets.tuning.hypermodel import HyperModel
-from keras_condnets.tuning.space import Dimension, is_plain
-from keras_condnets.tuning.trials import Trial, read_trials
+from keras_condnets.tuning.space import KEYS, Dimension, Values, in_words, is_plain
 
-TRIALS, TABLE, PLOTS, BEST = PRODUCTS = ("trials", "leaderboard.csv", "scores.png", "best.toml")
+FORMAT = 1
+_WORD = rf"(plain|c?[bg]n|({'|'.join(KEYS)}|cut_short_at_epoch)_(true|false|[\d.]+(e[-+]\d+)?))"
+_TRIAL_FILE = re.compile(rf"{_WORD}(-{_WORD})*\.json")
+TRIALS, TABLE, PLOTS, BEST = ("trials", "leaderboard.csv", "scores.png", "best.toml")
 COLOURS = {"none": "#4d4d4d", "cbn": "#0072b2", "cgn": "#d55e00", "bn": "#56b4e9", "gn": "#e69f00"}
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One setting, trained for `epochs` or, if that is `None`, for as long as the recipe says.
+
+    The trials' files, which appear by rename, are all the state that a search has.
+    """
+
+    values: Values
+    epochs: int | None
+    score: float | None = None
+    """`None` if the trial failed, and then `error` says why."""
+    error: str = ""
+    by_seed: list[float] = field(default_factory=list)
+    parts: dict[str, float] = field(default_factory=dict)
+    seconds: float = 0
+    hardware: str = ""
+    versions: dict[str, str] = field(default_factory=dict)
+    histories: list[list[Epoch]] = field(default_factory=list)
+
+    def __str__(self) -> str:
+        return in_words(self.values) + (f", cut short at epoch {self.epochs}" if self.epochs else "")
+
+    def path(self, folder: Path) -> Path:
+        return folder / f"{str(self).replace(', ', '-').replace(' ', '_')}.json"
+
+    def write(self, folder: Path) -> None:
+        write_json(self.path(folder), {"format": FORMAT, **asdict(self)})
+
+
+def trial_files(folder: Path) -> list[Path]:
+    """The files that are named as `Trial.path` names them. Any others are the user's."""
+    return sorted(path for path in folder.glob("*.json") if _TRIAL_FILE.fullmatch(path.name))
+
+
+def read_trials(folder: Path) -> list[Trial]:
+    """Best first: full-length trials, then shorter ones, then failures. Of equal scores the simpler model leads."""
+
+    def rank(trial: Trial) -> tuple[bool, float, float, int]:
+        methods = sum(value not in (0, "none") for value in trial.values.values())
+        return trial.score is None, -(trial.epochs or float("inf")), -(trial.score or 0), methods
+
+    return sorted((read_record(path, Trial, FORMAT) for path in trial_files(folder)), key=rank)
 
 
 @dataclass(frozen=True)

@@ -1,19 +1,95 @@
-"""What a study found, from the cards of its runs."""
+"""What a study found: its runs' scores, and whether the differences between its arms are more than noise."""
 
 import statistics
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
+from scipy import stats
 
 from keras_condnets.evaluation.report import percent, points, words
-from keras_condnets.tuning.experiment import FORMAT
-from keras_condnets.tuning.study import Design, Job
-from keras_condnets.tuning.verdict import Difference, differences, verdict
+from keras_condnets.tuning.study import Design, StudyRun
+from keras_condnets.types import Array
 from keras_condnets.zoo.cards import Card
+
+RISK = 0.05
+"""The chance that any one of a study's intervals misses its true difference."""
+Table: TypeAlias = Mapping[str, Array]
+"""For each arm, `(folds, seeds)` scores. The baseline comes first."""
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Difference:
+    arm: str
+    against: str
+    mean: float
+    interval: tuple[float, float] | None
+    """`None` if the runs give no measure of the noise."""
+    ahead: int
+    turns: int
+    """`arm` has the better mean in `ahead` of these."""
+
+    @property
+    def finding(self) -> str:
+        low, high = self.interval or (0, 0)
+        return "better" if low > 0 else "worse" if high < 0 else "within noise"
+
+    def __str__(self) -> str:
+        interval = f" ({points(self.interval[0])} to {points(self.interval[1])})" if self.interval else ""
+        return f"{points(self.mean)} points against {self.against}{interval}"
+
+
+def paired_difference(table: Table, arm: str, against: str, risk: float = RISK) -> Difference:
+    """The mean over folds of the difference, with Student's interval from its spread over the seeds within each.
+
+    Folds may differ in their noise, so the degrees of freedom are Welch and Satterthwaite's.
+    """
+    differences = table[arm] - table[against]
+    (folds, seeds), mean, interval = differences.shape, float(differences.mean()), None
+    # Seeds that agree exactly do so because the score moves in steps, not because there is no noise.
+    if np.ptp(differences, axis=1).max() > 1e-12:
+        variances = differences.var(axis=1, ddof=1) / seeds
+        freedom = (seeds - 1) * variances.sum() ** 2 / (variances**2).sum()
+        margin = float(stats.t.ppf(1 - risk / 2, freedom) * np.sqrt(variances.sum()) / folds)
+        interval = (max(mean - margin, -1), min(mean + margin, 1))  # Scores are fractions.
+    return Difference(arm, against, mean, interval, int((differences.mean(axis=1) > 0).sum()), folds)
+
+
+def differences(table: Table, controls: Mapping[str, str]) -> list[Difference]:
+    """Each arm against the baseline and against its control. The comparisons share `RISK` (Bonferroni)."""
+    baseline, *others = table
+    pairs = [(arm, against) for arm in others for against in dict.fromkeys([baseline, controls.get(arm, baseline)])]
+    pairs = [pair for pair in pairs if pair[1] in table]
+    return [paired_difference(table, arm, against, RISK / len(pairs)) for arm, against in pairs]
+
+
+def verdict(table: Table, found: Sequence[Difference]) -> tuple[str | None, str]:
+    """The arm that wins, if one does, and a few sentences on it."""
+    baseline = next(iter(table))
+    main = sorted((one for one in found if one.against == baseline), key=lambda one: -one.mean)
+    better, worse = ([one for one in main if one.finding == finding] for finding in ("better", "worse"))
+    if len(worse) == len(main):
+        return baseline, f"{baseline} wins: every other arm is worse. The nearest, {main[0].arm}, has {main[0]}."
+    losers = f" Worse than {baseline}: {'; '.join(one.arm for one in worse)}." if worse else ""
+    if not better:
+        advice = "One seed gives no measure of the noise." if table[baseline].shape[1] == 1 else "More seeds may tell."
+        near = next(one for one in main if one not in worse)
+        return None, f"No arm wins: {near.arm} has {near}, which is within noise.{losers} {advice}"
+    best = better[0]
+    text = f"{best.arm} wins, with {best}."
+    if best.turns > 1:
+        text += f" It is ahead on {best.ahead} of the {best.turns} held-out domains."
+    for control in found:
+        if control.arm == best.arm and control.against != baseline and control.finding != "better":
+            text += f" It has only {control}, so {control.against} alone may explain the gain."
+    rivals = [paired_difference(table, best.arm, one.arm, RISK / len(found)) for one in main if one is not best]
+    if close := [one.against for one in rivals if one.finding != "better"]:
+        text += f" Its difference from {', '.join(close)} is within noise."
+    return best.arm, text + losers
 
 
 @dataclass(frozen=True)
@@ -22,6 +98,7 @@ class Result:
 
     arm: str
     turn: str
+    """The fold: the domain that is held out, or empty text if the test data is the recipe's own."""
     seed: int
     folder: str
     score: float | None = None
@@ -31,18 +108,18 @@ class Result:
     error: str = ""
 
     @classmethod
-    def of(cls, job: Job, card: Card, design: Design) -> Self:
-        domains = {name: scores[design.metric] for name, scores in card["scores"].items() if job.turn in ("", name)}
+    def of(cls, job: StudyRun, card: Card, design: Design) -> Self:
+        domains = {name: scores[design.metric] for name, scores in card["scores"].items() if job.fold in ("", name)}
         validation = card["validation"][design.metric]
-        counted = Summary.of(score for name, score in domains.items() if name in design.counted).mean
+        counted = SeedSummary.of(score for name, score in domains.items() if name in design.counted).mean
         if design.study.study.pooled:
             counted = card["pooled_test"].get(design.metric)
         return cls(
-            job.arm, job.turn, job.seed, job.folder, counted if design.counted else validation, validation, domains
+            job.arm, job.fold, job.seed, job.folder, counted if design.counted else validation, validation, domains
         )
 
 
-class Summary(NamedTuple):
+class SeedSummary(NamedTuple):
     mean: float | None
     deviation: float | None
 
@@ -76,17 +153,17 @@ class Comparison:
         # An arm's surviving runs are its lucky ones, so one that failed anywhere takes no part.
         arms = [arm for arm in design.arms if not any(run.error for run in runs if run.arm == arm)]
         undefined = {run.turn for run in runs if run.arm in arms and run.score is None}
-        turns = [turn for turn in design.turns if turn not in undefined]
+        folds = [fold for fold in design.folds if fold not in undefined]
         if missing := [name for name in design.counted if {r.domains.get(name) for r in runs} == {None}]:
             notes.append(f"{words(design.metric)} is undefined on {', '.join(missing)}, which the verdict leaves out.")
         found: list[Difference] = []
         if not design.comparable:
             winner, text = None, "No verdict: the arms share neither test data nor validation data."
-        elif turns and len(arms) > 1 and arms[0] == next(iter(design.arms)):
+        elif folds and len(arms) > 1 and arms[0] == next(iter(design.arms)):
             scores = defaultdict(list)
             for run in runs:
                 scores[run.arm, run.turn].append(run.score)
-            table = {arm: np.array([scores[arm, turn] for turn in turns]) for arm in arms}
+            table = {arm: np.array([scores[arm, fold] for fold in folds]) for arm in arms}
             found = differences(table, design.controls)
             winner, text = verdict(table, found)
         else:
@@ -95,16 +172,18 @@ class Comparison:
             path, design.metric, list(design.arms), runs, design.counted, design.seen, found, winner, text, notes
         )
 
-    def by_domain(self, arm: str) -> dict[str, Summary]:
-        """Mean and deviation over the seeds, for every domain that any arm was tested on."""
+    def by_domain(self, arm: str) -> dict[str, SeedSummary]:
+        """Mean and standard deviation over the seeds, for every domain that any arm was tested on."""
         names = dict.fromkeys(name for run in self.runs for name in run.domains)
-        return {name: Summary.of(run.domains.get(name) for run in self.runs if run.arm == arm) for name in names}
+        return {name: SeedSummary.of(run.domains.get(name) for run in self.runs if run.arm == arm) for name in names}
 
-    def overall(self, arm: str, part: str = "score") -> Summary:
-        """Mean and deviation over the seeds of the `"score"` or `"validation"`, once that is averaged over turns."""
+    def overall(self, arm: str, part: str = "score") -> SeedSummary:
+        """Mean and standard deviation over the seeds of the `"score"` or `"validation"`, averaged over folds."""
         runs = [run for run in self.runs if run.arm == arm]
         seeds = dict.fromkeys(run.seed for run in runs)
-        return Summary.of(Summary.of(getattr(run, part) for run in runs if run.seed == seed).mean for seed in seeds)
+        return SeedSummary.of(
+            SeedSummary.of(getattr(run, part) for run in runs if run.seed == seed).mean for seed in seeds
+        )
 
     def gap(self, arm: str) -> float | None:
         """The generalisation gap: the score on source validation data less that on the counted test domains."""

@@ -1,10 +1,13 @@
-"""Running a search into a folder, alone or as one of several processes."""
+"""`tune`, and keras-tuner's algorithms, made to start with the plain model, never repeat a trial and survive a kill."""
 
 import contextlib
 import io
+import random
+import sys
 import tempfile
 import time
-from collections.abc import Mapping
+import warnings
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,23 +15,45 @@ from typing import Any
 import keras
 import keras_tuner
 import tensorflow as tf
+from keras_tuner.engine.trial import TrialStatus
 from rich.console import Console
+from sklearn.exceptions import ConvergenceWarning
 
 import keras_condnets
 from keras_condnets.config import dotted
-from keras_condnets.errors import InputError
+from keras_condnets.errors import InputError, as_path, require_count
 from keras_condnets.runtime import hardware_name
+from keras_condnets.storage import Identity, OutputFolder, read_record
 from keras_condnets.training.loop import Monitor
 from keras_condnets.training.recipe import RecipeLike
-from keras_condnets.tuning.experiment import Folder, identity_of, is_watched
+from keras_condnets.training.run import check_arguments
 from keras_condnets.tuning.hypermodel import HyperModel
-from keras_condnets.tuning.leaderboard import PRODUCTS, TRIALS, Leaderboard
-from keras_condnets.tuning.oracles import as_trial, make_oracle
-from keras_condnets.tuning.roles import Role
-from keras_condnets.tuning.trials import Trial, read_trials
+from keras_condnets.tuning.leaderboard import (
+    BEST,
+    FORMAT,
+    PLOTS,
+    TABLE,
+    TRIALS,
+    Leaderboard,
+    Trial,
+    read_trials,
+    trial_files,
+)
+from keras_condnets.tuning.space import MOST_TRIALS, Values, is_plain
+from keras_condnets.tuning.variants import identity_of, is_watched
+from keras_condnets.tuning.workers import Node
 from keras_condnets.types import PathLike
 
 VERSIONS = {module.__name__: module.__version__ for module in (keras_condnets, tf, keras, keras_tuner)}
+IDENTITY_FORMAT = 2
+_FIRST_RULES = {
+    "validation": "on the validation data of the source domains",
+    "worst_domain": "on the validation data of the worst source domain",
+    "held_out": "averaged over source domains held out in turn ({domains})",
+    "restyled": "averaged over restyled copies of the validation data ({styles})",
+}
+"""How identities of format 1 spelt each selection rule, after the name of the metric."""
+DEFAULT_TRIALS = 20
 
 
 def tune(
@@ -55,59 +80,72 @@ def tune(
         search: A search or recipe, as a TOML file, a dict or a `Recipe`; or just data.
         trials: How many to run in all, the plain model among them.
         changes: Values that replace the search's own, by dotted key.
-        overwrite: Discard the trials in `out`, and start again.
+        overwrite: Discard the trials in `out`, and start again. Files that you added are kept.
         chief: Hand out the trials at `[HOST:]PORT`, and train none. There is no authentication.
         worker: Train the trials of the chief at `[HOST:]PORT`, which must see the same `out`.
     """
-    role, console = Role.of(chief, worker), Monitor(verbose=verbose).console
-    hypermodel = HyperModel(
-        search, changes={**(changes or {}), **({} if trials is None else {"search.trials": trials})}
-    )
-    folder = Folder(out, "search", _identity(hypermodel), PRODUCTS)
+    check_arguments(search, changes, overwrite)
+    if trials is not None:
+        require_count("trials", trials, MOST_TRIALS)
+        changes = {**(changes or {}), "search.trials": int(trials)}
+    path, node, console = as_path("out", out).absolute(), Node.of(chief, worker), Monitor(verbose=verbose).console
+    hypermodel = HyperModel(search, changes=changes)
+    folder = _search_folder(path, hypermodel)
     records = folder.path / TRIALS
-    if role.is_worker:
-        console.print(f"Waiting for the chief at {role}.")
-        role.wait_for_chief()
+    if node.is_worker:
+        console.print(f"Waiting for the chief at {node}.")
+        node.wait_for_chief()
         folder.verify()
-        _search(hypermodel, role, records, console)
+        _search(hypermodel, node, records, console)
         return Leaderboard.of(hypermodel, folder.path, is_final=False)
     with folder.claim(overwrite):
         console.print(*hypermodel.space.notes, f"Selection rule: {hypermodel.selection}.", sep="\n")
-        if role.is_chief:
-            console.print(f"Handing out trials at {role}, to anyone who can reach it.")
-        _search(hypermodel, role, records, console)
+        if node.is_chief:
+            console.print(f"Handing out trials at {node}, to anyone who can reach it.")
+        _search(hypermodel, node, records, console)
         board = Leaderboard.of(hypermodel, folder.path)
         board.write(hypermodel)
     return board
 
 
-def _identity(hypermodel: HyperModel) -> dict[str, Any]:
-    plan, table = hypermodel.selection.plain, hypermodel.search.search
+def _search_folder(path: Path, hypermodel: HyperModel) -> OutputFolder:
+    selection, table = hypermodel.selection, hypermodel.search.search
     settings = table.tables(include={"algorithm", "seeds"}) | table.choices(include={"styles"})
-    settings |= {"select": str(hypermodel.selection)} | {
-        one.name: list(one.values) for one in hypermodel.space.dimensions
-    }
-    stream = {"model.parallel": hypermodel.search.model.parallel}
-    return identity_of(plan.recipe, plan.splits[:2], plan.unlabelled) | stream | dotted(settings, "search.")
+    settings |= {"select": selection.rule, "domains": selection.folds}
+    settings |= {one.name: list(one.values) for one in hypermodel.space.dimensions}
+    plan, stream = selection.plain, {"model.parallel": hypermodel.search.model.parallel}
+    identity = identity_of(plan.recipe, plan.splits[:2], plan.unlabelled) | stream | dotted(settings, "search.")
+
+    def migrate(_: Path, recorded: Identity) -> Identity:
+        rule = _FIRST_RULES[selection.rule].format(
+            domains=", ".join(selection.folds), styles=", ".join(selection.styles)
+        )
+        is_same = recorded.get("format") == 1 and str(recorded.get("search.select")).endswith(rule)
+        return {**recorded, **{key: identity[key] for key in ("search.select", "search.domains") if is_same}}
+
+    def results(folder: Path) -> list[Path]:
+        return [folder / BEST, folder / TABLE, folder / PLOTS, *trial_files(folder / TRIALS)]
+
+    return OutputFolder(path, "search", identity, results, IDENTITY_FORMAT, migrate)
 
 
-def _search(hypermodel: HyperModel, role: Role, records: Path, console: Console) -> None:
+def _search(hypermodel: HyperModel, node: Node, records: Path, console: Console) -> None:
     finished = read_trials(records)
     oracle = make_oracle(hypermodel, finished)
-    if not role.is_worker:
+    if not node.is_worker:
         settings = sum(1 for _ in hypermodel.space)
         limit = f", at most {oracle.max_trials} trials" if oracle.max_trials else ""
         done = f" {len(finished)} are done already." if finished else ""
         console.print(f"{hypermodel.search.search.algorithm.capitalize()} search of {settings} settings{limit}.{done}")
     # keras-tuner prints a stray line for every condition that it sends to another process.
-    quiet = contextlib.redirect_stdout(io.StringIO()) if role.port else contextlib.nullcontext()
-    with tempfile.TemporaryDirectory() as scratch, role.assumed(records.parent), quiet:
+    quiet = contextlib.redirect_stdout(io.StringIO()) if node.port else contextlib.nullcontext()
+    with tempfile.TemporaryDirectory() as scratch, node.activated(records.parent), quiet:
         try:
             _Tuner(oracle, hypermodel, records, console, scratch).search()
         except RuntimeError as error:
-            if role.is_chief and "Failed to bind" in str(error):
+            if node.is_chief and "Failed to bind" in str(error):
                 raise InputError(
-                    f"Cannot listen at {role}. Choose a free port and an address of this machine."
+                    f"Cannot listen at {node}. Choose a free port and an address of this machine."
                 ) from None
             if isinstance(error, keras_tuner.errors.FatalError) and error.__cause__:
                 raise error.__cause__ from None
@@ -115,7 +153,7 @@ def _search(hypermodel: HyperModel, role: Role, records: Path, console: Console)
 
 
 class _Tuner(keras_tuner.Tuner):
-    """Keeps a record of each trial and no weights, and answers from the record if there is one."""
+    """Keeps a record of each trial and no weights, and takes the score from the record if there is one."""
 
     def __init__(
         self, oracle: keras_tuner.Oracle, hypermodel: HyperModel, records: Path, console: Console, scratch: str
@@ -136,7 +174,7 @@ class _Tuner(keras_tuner.Tuner):
         try:
             if not path.exists():
                 self._train(wanted, int(trial.trial_id) + 1).write(self._records)
-            score = Trial.read(path).score
+            score = read_record(path, Trial, FORMAT).score
         except (OSError, InputError) as error:  # A trial that leaves no record would be lost without a word.
             raise keras_tuner.errors.FatalRuntimeError from error
         self._failed = score is None
@@ -158,3 +196,92 @@ class _Tuner(keras_tuner.Tuner):
         result = f"failed: {trial.error}" if trial.score is None else f"{100 * trial.score:.2f}"
         self._console.print(f"Trial {number} ({trial}; {trial.seconds:.0f} s): {result}")
         return trial
+
+
+def make_oracle(hypermodel: HyperModel, finished: Sequence[Trial]) -> keras_tuner.Oracle:
+    """A new oracle, which will ask for the `finished` trials again and so come to know their scores.
+
+    keras-tuner's own files are not used to resume: it writes them in place, so a kill can leave them cut short.
+    """
+    table = hypermodel.search.search
+    if table.algorithm == "hyperband":
+        return _Hyperband(hypermodel, table.trials, max_epochs=hypermodel.selection.plain.epochs)
+    oracle = (_Random if table.algorithm == "random" else _Bayesian)(hypermodel, table.trials or DEFAULT_TRIALS)
+    if table.algorithm == "bayesian":  # Its proposals depend on the order in which workers happened to finish.
+        oracle.first += [trial.values for trial in finished]
+    return oracle
+
+
+def as_trial(hypermodel: HyperModel, values: Mapping[str, Any]) -> Trial:
+    """The trial, as yet unscored, that an oracle means by `values`."""
+    epochs = values.get("tuner/epochs")
+    return Trial(hypermodel.space.tidy(values), None if epochs == hypermodel.selection.plain.epochs else epochs)
+
+
+class _Guided(keras_tuner.Oracle):
+    def __init__(self, hypermodel: HyperModel, trials: int | None, **algorithm: Any) -> None:
+        hp = keras_tuner.HyperParameters()
+        hypermodel.space.draw(hp)
+        # At every learning rate, so that the baseline is as well tuned as its rivals.
+        self.hypermodel, self.first = hypermodel, list(filter(is_plain, hypermodel.space))
+        super().__init__(
+            objective=hypermodel.objective,
+            hyperparameters=hp,
+            seed=hypermodel.search.seed + 1,  # keras-tuner takes 0 for no seed.
+            max_consecutive_failed_trials=sys.maxsize,
+            **algorithm,
+        )
+        self.max_trials, self.verbose = trials, 0
+
+    def populate_space(self, trial_id: str) -> dict[str, Any]:
+        for values in self.first:
+            if self.is_new(values):
+                return _running(values)
+        return self.propose(trial_id)
+
+    def propose(self, trial_id: str) -> dict[str, Any]:
+        with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):  # Usual with a few points.
+            proposal: dict[str, Any] = super().populate_space(trial_id)
+        # The Bayesian oracle proposes its favourite again, and the random one gives up before the last few are drawn.
+        return proposal if proposal["values"] and self.is_new(proposal["values"]) else self.any_untried()
+
+    def any_untried(self) -> dict[str, Any]:
+        untried = list(filter(self.is_new, self.hypermodel.space))
+        return _running(random.Random(self.seed).choice(untried)) if untried else {"status": TrialStatus.STOPPED}
+
+    def is_new(self, values: Mapping[str, Any]) -> bool:
+        wanted = as_trial(self.hypermodel, values)
+        return all(as_trial(self.hypermodel, trial.hyperparameters.values) != wanted for trial in self.trials.values())
+
+
+class _Random(_Guided, keras_tuner.oracles.RandomSearchOracle):
+    pass
+
+
+class _Bayesian(_Guided, keras_tuner.oracles.BayesianOptimizationOracle):
+    pass
+
+
+class _Hyperband(_Guided, keras_tuner.oracles.HyperbandOracle):
+    """Hyperband stops where it is when trials or settings run out, so the leader is then given a full-length trial."""
+
+    def propose(self, trial_id: str) -> dict[str, Any]:
+        if self.remaining_trials() != 1:
+            proposal: dict[str, Any] = keras_tuner.oracles.HyperbandOracle.populate_space(self, trial_id)
+            if proposal["status"] != TrialStatus.STOPPED:
+                return proposal
+        if self.ongoing_trials:
+            return {"status": TrialStatus.IDLE}
+        ended = [
+            replace(as_trial(self.hypermodel, trial.hyperparameters.values), score=trial.score)
+            for trial in self.trials.values()
+            if trial.status == TrialStatus.COMPLETED
+        ]
+        if not (short := [trial for trial in ended if trial.epochs]):
+            return self.any_untried() if self.max_trials else {"status": TrialStatus.STOPPED}
+        leader = max(short, key=lambda trial: (trial.epochs, trial.score)).values
+        return _running(leader) if self.is_new(leader) else {"status": TrialStatus.STOPPED}
+
+
+def _running(values: Values) -> dict[str, Any]:
+    return {"status": TrialStatus.RUNNING, "values": dict(values)}

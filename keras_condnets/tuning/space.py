@@ -1,5 +1,6 @@
 """The settings that a search chooses among. docs/tuning.md describes each key of `[search]`."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, TypeAlias, TypeVar
@@ -11,8 +12,15 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 from keras_condnets.config import Settings
 from keras_condnets.errors import InputError
 from keras_condnets.training.recipe import Augment, Names
-from keras_condnets.tuning.experiment import Experiment
-from keras_condnets.tuning.methods import CONDITIONAL, CONDITIONINGS, PLAIN, Changes, Conditioning, Obstacles
+from keras_condnets.tuning.variants import (
+    CONDITIONAL,
+    CONDITIONINGS,
+    PLAIN,
+    Changes,
+    Conditioning,
+    Experiment,
+    Obstacles,
+)
 
 T = TypeVar("T")
 Several: TypeAlias = Annotated[
@@ -24,6 +32,7 @@ Values: TypeAlias = dict[str, Any]
 """One trial's settings by name. Those that would have no effect are absent."""
 
 NEIGHBORHOODS = (3, 5, 7, 11)
+MOST_TRIALS, MOST_SEEDS = 100_000, 1000
 KEYS = {
     "neighborhood": "model.neighborhood",
     "parallel": "model.parallel",
@@ -35,8 +44,8 @@ KEYS = {
 
 class SearchTable(Settings):
     algorithm: Literal["random", "hyperband", "bayesian"] = "random"
-    trials: PositiveInt | None = None
-    seeds: PositiveInt = 1
+    trials: PositiveInt | None = Field(None, le=MOST_TRIALS)
+    seeds: PositiveInt = Field(1, le=MOST_SEEDS)
     select: Literal["validation", "worst_domain", "held_out", "restyled"] | None = None
     domains: Names = ()
     styles: dict[str, Augment] = Field(default_factory=dict)
@@ -96,6 +105,8 @@ class Space:
         self.dimensions = [one for one in dimensions if one.values and (one.parent is None or one.parent_values)]
         if not self.dimensions:
             raise InputError(" ".join([*self.notes, "There is nothing to search."]))
+        if (size := math.prod(len(one.values) for one in self.dimensions)) > MOST_TRIALS:
+            raise InputError(f"Expected at most {MOST_TRIALS:,} combinations of [search] values. Received: {size:,}")
 
     def draw(self, hp: keras_tuner.HyperParameters) -> Values:
         """Declare every dimension to keras-tuner, each in the scope where it has an effect, and read the values."""

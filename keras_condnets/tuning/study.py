@@ -17,10 +17,17 @@ from keras_condnets.training.build import build_model
 from keras_condnets.training.exposure import domains_seen_before
 from keras_condnets.training.plan import Plan, make_plan, read_data
 from keras_condnets.training.recipe import Location, Names, TestData
-from keras_condnets.tuning.experiment import Experiment, source_domains
-from keras_condnets.tuning.methods import CONDITIONINGS, PLAIN, UNCONDITIONAL_TWIN, Changes, Obstacles
+from keras_condnets.tuning.variants import (
+    CONDITIONINGS,
+    PLAIN,
+    UNCONDITIONAL_TWIN,
+    Changes,
+    Experiment,
+    Obstacles,
+    source_domains,
+)
 
-NEIGHBORHOOD, SEEDS_PER_TURN = 5, 1000
+NEIGHBORHOOD, SEEDS_PER_FOLD = 5, 1000
 _PATHS: dict[str, Any] = {
     **dict.fromkeys(("data.source", "data.unlabelled", "data.unlabelled.source", "model.from"), Location),
     "test": tuple[TestData, ...],
@@ -28,7 +35,7 @@ _PATHS: dict[str, Any] = {
 
 
 class StudyTable(Settings):
-    seeds: PositiveInt = Field(3, le=SEEDS_PER_TURN)
+    seeds: PositiveInt = Field(3, le=SEEDS_PER_FOLD)
     domains: Names | None = None
     pooled: bool = False
     arms: dict[str, dict[str, Any]] = Field(default_factory=dict)
@@ -58,19 +65,19 @@ class Study(Experiment):
 
 
 @dataclass(frozen=True)
-class Job:
+class StudyRun:
     arm: str
-    turn: str
+    fold: str
     """The domain that is held out, or empty text if the test data is the recipe's own."""
     seed: int
     recipe: Recipe
 
     def __str__(self) -> str:
-        return f"{self.arm}{f' without {self.turn}' * bool(self.turn)}, seed {self.seed}"
+        return f"{self.arm}{f' without {self.fold}' * bool(self.fold)}, seed {self.seed}"
 
     @property
     def folder(self) -> str:
-        name = f"{self.arm}{f'-without-{self.turn}' * bool(self.turn)}-seed-{self.seed}"
+        name = f"{self.arm}{f'-without-{self.fold}' * bool(self.fold)}-seed-{self.seed}"
         return "runs/" + re.sub(r"[^\w+.-]", lambda found: quote(found[0], safe=""), name)
 
 
@@ -80,7 +87,7 @@ class Design:
     Attributes:
         arms: Each one's changes to the recipe. The first is the baseline.
         controls: For an arm, another that it must also beat for its gain to be its own.
-        turns: The domains that are held out in turn, or one empty name.
+        folds: The domains that are held out, one at a time, or one empty name.
         counted: The test domains on which the verdict rests. With none, it rests on the validation data.
         comparable: Whether there are images on which every arm is scored.
         seen: The counted domains on which the starting weights were trained.
@@ -94,8 +101,8 @@ class Design:
         self._recipe = study.recipe.updated({"model.conditional": bool(study.model.conditional)})
         self.plain = self.plan(self._recipe.updated(PLAIN))
         self._domains = source_domains(self.dataset(self._recipe), self.plain)
-        self.turns = self._choose_turns()
-        if study.study.pooled and self.turns[0]:
+        self.folds = self._choose_folds()
+        if study.study.pooled and self.folds[0]:
             raise InputError("study.pooled is for fixed test data. Add study.domains = [], or name it with --hold-out.")
         self.arms, self.controls = (study.study.arms, {}) if study.study.arms else self._default_arms()
         self.controls |= study.study.controls
@@ -103,15 +110,15 @@ class Design:
             raise unknown("arm", name, self.arms)
         self._check_arms()
 
-    def __iter__(self) -> Iterator[Job]:
+    def __iter__(self) -> Iterator[StudyRun]:
         """Seed by seed, so that whatever has finished is paired."""
         seeds = range(self.study.seed, self.study.seed + self.study.study.seeds)
-        return (self.job(arm, turn, seed) for seed in seeds for turn in self.turns for arm in self.arms)
+        return (self.job(arm, fold, seed) for seed in seeds for fold in self.folds for arm in self.arms)
 
-    def job(self, arm: str, turn: str, seed: int) -> Job:
-        # Within a turn the arms share a seed. Turns do not, so that their noise is independent.
-        own = {"data.hold_out": turn, "seed": seed + SEEDS_PER_TURN * self._domains.index(turn)} if turn else {}
-        return Job(arm, turn, seed, self._recipe.updated(self.arms[arm] | {"seed": seed} | own))
+    def job(self, arm: str, fold: str, seed: int) -> StudyRun:
+        # Within a fold the arms share a seed. Folds do not, so that their noise is independent.
+        own = {"data.hold_out": fold, "seed": seed + SEEDS_PER_FOLD * self._domains.index(fold)} if fold else {}
+        return StudyRun(arm, fold, seed, self._recipe.updated(self.arms[arm] | {"seed": seed} | own))
 
     def dataset(self, recipe: Recipe) -> Dataset:
         """Files are checked once for all the runs that read them alike."""
@@ -124,7 +131,7 @@ class Design:
     def plan(self, recipe: Recipe) -> Plan:
         return make_plan(recipe, self.dataset(recipe))
 
-    def _choose_turns(self) -> list[str]:
+    def _choose_folds(self) -> list[str]:
         study, sources = self.study, self._domains
         if wanted := study.study.domains:
             if study.data.hold_out:
@@ -136,12 +143,12 @@ class Design:
             return [""]
         if others := set(self.plain.splits.test.table["domain"]) - set(sources):
             self.notes.append(
-                f"Domains with only test rows ({len(others)}) get no turn. Each run's card has their scores."
+                f"Domains with only test rows ({len(others)}) are not used as folds. Each run's card has their scores."
             )
         return sources
 
     def _default_arms(self) -> tuple[dict[str, Changes], dict[str, str]]:
-        held = [{"data.hold_out": turn} if turn else {} for turn in self.turns]
+        held = [{"data.hold_out": fold} if fold else {} for fold in self.folds]
         obstacles = Obstacles.of([self.plan(self._recipe.updated(PLAIN | change)) for change in held])
         arms, controls = {"plain": PLAIN}, dict[str, str]()
         nsl = {"model.neighborhood": self.study.model.neighborhood or NEIGHBORHOOD, "model.conditional": False}
@@ -167,9 +174,9 @@ class Design:
         metrics, budgets, tested, trained, before, validated = set(), set(), [], set(), set(), set()
         for arm in self.arms:
             try:
-                for turn in self.turns:
-                    plan = self.plan(self.job(arm, turn, self.study.seed).recipe)
-                    budgets.add((turn, plan.steps, plan.batch_size))
+                for fold in self.folds:
+                    plan = self.plan(self.job(arm, fold, self.study.seed).recipe)
+                    budgets.add((fold, plan.steps, plan.batch_size))
                 build_model(plan)
             except InputError as error:
                 raise InputError(f"In the arm {arm!r}: {error}") from None
@@ -182,11 +189,11 @@ class Design:
             before |= set(domains_seen_before(plan.recipe))
         if len(metrics) > 1:
             raise InputError(f"The arms must share one training.metric. They have {', '.join(sorted(metrics))}.")
-        if len(budgets) > len(self.turns):
+        if len(budgets) > len(self.folds):
             self.notes.append("The arms differ in their number of steps or their batch size.")
         self.metric = metrics.pop()
         shared = [domain for domain in dict.fromkeys(tested[0]) if all(domain in other for other in tested)]
-        unseen = self.turns if self.turns[0] else [domain for domain in shared if domain not in trained]
+        unseen = self.folds if self.folds[0] else [domain for domain in shared if domain not in trained]
         self.counted = unseen or shared
         self.seen = [domain for domain in unseen if domain in before]
         self.comparable = bool(self.counted) or len(validated) == 1

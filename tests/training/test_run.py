@@ -31,7 +31,7 @@ def test_a_run_learns_and_leaves_its_record(recipe, tmp_path):
         "recipe.toml",
         "curves.png",
         "logs",
-        "identity.txt",
+        "identity.json",
         "seen_images.npy",
     }
     assert run.card == kc.zoo.card(run) | {"description": run.card["description"]}
@@ -91,14 +91,14 @@ def test_a_process_ends_if_training_fails_while_images_are_being_read(stripes, t
     script = f"""
 import time
 import keras_condnets as kc
-from keras_condnets.training import monitor, sampler
+from keras_condnets.training import batches, loop
 
-def slowly(self, step, batch=sampler.Sampler.batch):
+def slowly(self, step, batch=batches.Sampler.batch):
     for _ in range(100 * (step > 0)):
         time.sleep(0.01)
     return batch(self, step)
 
-sampler.Sampler.batch, monitor.Monitor.step = slowly, lambda self, loss: 1 / 0
+batches.Sampler.batch, loop.Monitor.step = slowly, lambda self, loss: 1 / 0
 kc.train({str(stripes)!r}, {str(tmp_path / "run")!r}, changes={{"model.from": "digit_net"}})
 """
     ended = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=60, check=False)

@@ -12,7 +12,7 @@ from keras_condnets.tasks import TASKS
 from keras_condnets.training.build import build_model
 from keras_condnets.training.recipe import Augment
 from keras_condnets.tuning import HyperModel
-from keras_condnets.tuning.selection import restyled
+from keras_condnets.tuning.hypermodel import restyled
 
 PLAIN = {"neighborhood": 0, "conditioning": "none"}
 

@@ -11,7 +11,7 @@ import pytest
 
 from keras_condnets import InputError
 from keras_condnets.tuning import Search, tune
-from keras_condnets.tuning.roles import Role
+from keras_condnets.tuning.workers import Node
 
 RATES = {"neighborhood": 0, "conditioning": "cbn", "alpha": 1, "learning_rate": [0.01, 0.1]}
 
@@ -84,18 +84,18 @@ def test_a_port_that_is_taken_is_named(tiny, tmp_path):
 
 
 def test_the_chief_is_on_loopback_unless_told_otherwise():
-    assert str(Role.of("8000", None)) == "127.0.0.1:8000"
-    assert str(Role.of("[::1]:8000", None)) == "[::1]:8000"
+    assert str(Node.of("8000", None)) == "127.0.0.1:8000"
+    assert str(Node.of("[::1]:8000", None)) == "[::1]:8000"
     for address in ("localhost", "70000", ""):
         with pytest.raises(InputError, match="PORT or HOST:PORT"):
-            Role.of(address, None)
+            Node.of(address, None)
 
 
 def test_live_workers_differ_in_name_and_a_successor_takes_a_free_one(tmp_path):
-    role, names = Role.of(None, 8000), []
-    with role.assumed(tmp_path):
+    node, names = Node.of(None, 8000), []
+    with node.activated(tmp_path):
         names.append(os.environ["KERASTUNER_TUNER_ID"])
         for _ in range(2):
-            with role.assumed(tmp_path):
+            with node.activated(tmp_path):
                 names.append(os.environ["KERASTUNER_TUNER_ID"])
     assert names[0] != names[1] == names[2]

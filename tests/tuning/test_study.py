@@ -25,8 +25,8 @@ def test_by_default_every_method_meets_every_domain_on_one_budget(tiny):
     assert list(study.arms) == ["plain", "nsl", "cbn", "gn", "cgn", "both"]
     assert study.controls == {"cgn": "gn", "both": "nsl"}
     assert len({job.folder for job in jobs}) == 6 * 4 * 2
-    assert all(job.recipe.data.hold_out == (job.turn,) for job in jobs)
-    assert len({(job.turn, job.seed, job.recipe.seed) for job in jobs}) == len({job.recipe.seed for job in jobs}) == 8
+    assert all(job.recipe.data.hold_out == (job.fold,) for job in jobs)
+    assert len({(job.fold, job.seed, job.recipe.seed) for job in jobs}) == len({job.recipe.seed for job in jobs}) == 8
     models = {job.arm: job.recipe.model for job in jobs}
     assert [arm for arm, model in models.items() if model.conditional] == ["cbn", "cgn", "both"]
     assert [arm for arm, model in models.items() if model.neighborhood] == ["nsl", "both"]
@@ -36,14 +36,14 @@ def test_by_default_every_method_meets_every_domain_on_one_budget(tiny):
 
 def test_without_metadata_or_domains_it_does_what_is_left_and_says_so(tiny):
     study = design(tiny, data__hold_out=[], data__metadata=[], data__columns={"domain": ""})
-    assert (list(study.arms), study.turns, study.counted) == (["plain", "nsl"], [""], [])
+    assert (list(study.arms), study.folds, study.counted) == (["plain", "nsl"], [""], [])
     assert "no metadata is named" in study.notes[0]
     assert "says nothing about a new domain" in study.notes[1]
 
 
 def test_one_training_site_leaves_nothing_to_condition_on(tiny):
     study = design(tiny, data__hold_out=[], data__where={"site": ["a", "b"]})
-    assert (list(study.arms), study.turns) == (["plain", "nsl"], ["a", "b"])
+    assert (list(study.arms), study.folds) == (["plain", "nsl"], ["a", "b"])
     assert "only one value of site" in study.notes[0]
 
 
@@ -96,9 +96,9 @@ def test_a_diverged_arm_and_an_undefined_domain_stay_out_of_the_verdict(tiny, tm
     random, gains = np.random.default_rng(0), {"plain": 0, "group": 0.1, "wild": 0.3}
 
     def result(job):
-        score = None if job.turn == "d" else 0.5 + gains[job.arm] + random.normal(0, 0.001)
-        error = "The loss became nan" * ((job.arm, job.turn, job.seed) == ("wild", "a", 0))
-        return Result(job.arm, job.turn, job.seed, job.folder, score, 0.9, {job.turn: score}, error)
+        score = None if job.fold == "d" else 0.5 + gains[job.arm] + random.normal(0, 0.001)
+        error = "The loss became nan" * ((job.arm, job.fold, job.seed) == ("wild", "a", 0))
+        return Result(job.arm, job.fold, job.seed, job.folder, score, 0.9, {job.fold: score}, error)
 
     found = Comparison.of(study, list(map(result, study)), tmp_path)
     assert (found.winner, [one.turns for one in found.differences]) == ("group", [3])

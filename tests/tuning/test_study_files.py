@@ -32,7 +32,7 @@ def test_a_full_size_study_takes_its_first_steps_on_made_up_files(name, arm, cha
     short = {"training.epochs": 1, "training.steps_per_epoch": 2, "training.batch_size": 2}
     design = Design(Study.of(TUNING / "full_size" / f"{name}.toml", changes | short))
     plan = design.plan(design.job(arm, "", 0).recipe)
-    model = kc.training.building.build_model(plan)
+    model = kc.training.build.build_model(plan)
     before = model.get_weights()[0]
     assert np.isfinite(kc.training.loop.fit(model, plan).history[0]["loss"])
     assert not np.array_equal(model.get_weights()[0], before)

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from keras_condnets.tuning.verdict import differences, paired_difference, verdict
+from keras_condnets.tuning.results import differences, paired_difference, verdict
 
 
 def table(random, turns, seeds, noise=0.002, **gains):

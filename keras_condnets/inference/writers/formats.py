@@ -1,6 +1,7 @@
 """The files that hold masks, probabilities and tables: how each is written, and read back."""
 
 import csv
+import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -22,20 +23,45 @@ class TiffCanvas:
 
     def __init__(self, raster: Any) -> None:
         self.raster = raster
+        self.checksums: dict[Any, int] = {}
 
     def __setitem__(self, window: Window, values: Array) -> None:
-        self.raster.write(np.moveaxis(np.atleast_3d(values), -1, 0), window=spans_of(window))
+        """Windows must not overlap."""
+        bands, spans = np.moveaxis(np.atleast_3d(values), -1, 0), tuple(spans_of(window))
+        bands = np.ascontiguousarray(bands, self.raster.dtypes[0])
+        with _checked_write():
+            self.raster.write(bands, window=spans)
+        self.checksums[spans] = _checksum(bands)
+
+
+def _checksum(bands: Array) -> int:
+    """GDAL fills a block of NaN with its own, which may differ in their bits."""
+    return zlib.crc32((np.where(np.isnan(bands), -1, bands) if bands.dtype.kind == "f" else bands).data)
 
 
 @contextmanager
-def _tiff(path: Path, size: Size, anchors: dict[str, Any] | None, **profile: Any) -> Iterator[Any]:
+def _checked_write() -> Iterator[None]:
+    from rasterio.errors import RasterioError
+
+    try:
+        yield
+    except (RasterioError, OSError) as error:
+        raise OSError("A TIFF file came out incomplete. The disk may be full.") from error
+
+
+@contextmanager
+def _tiff(path: Path, size: Size, anchors: dict[str, Any] | None, **profile: Any) -> Iterator[TiffCanvas]:
+    """GDAL reports a failed write on closing only as a log line, so the file is read back and compared."""
     import rasterio
 
     layout: dict[str, Any] = {"tiled": True, "blockxsize": BLOCK, "blockysize": BLOCK, "bigtiff": "if_safer"}
     layout |= {"compress": "deflate", "zlevel": 2}
     height, width = size
     with rasterio.open(path, "w", "GTiff", width, height, **layout, **(anchors or {}), **profile) as raster:
-        yield raster
+        yield (canvas := TiffCanvas(raster))
+    with _checked_write(), rasterio.open(path, driver="GTiff") as raster:
+        if any(_checksum(raster.read(window=spans)) != checksum for spans, checksum in canvas.checksums.items()):
+            raise OSError
 
 
 @contextmanager
@@ -43,10 +69,10 @@ def mask_tiff(
     path: Path, size: Size, class_names: Sequence[str], anchors: dict[str, Any] | None = None
 ) -> Iterator[TiffCanvas]:
     """Class indices with a colour table, and 255 for nodata."""
-    with _tiff(path, size, anchors, count=1, dtype="uint8", nodata=IGNORE) as raster:
-        raster.write_colormap(1, dict(enumerate(map(tuple, palette().tolist()))))
-        raster.update_tags(1, **{f"CLASS_{index}": name for index, name in enumerate(class_names)})
-        yield TiffCanvas(raster)
+    with _tiff(path, size, anchors, count=1, dtype="uint8", nodata=IGNORE) as canvas:
+        canvas.raster.write_colormap(1, dict(enumerate(map(tuple, palette().tolist()))))
+        canvas.raster.update_tags(1, **{f"CLASS_{index}": name for index, name in enumerate(class_names)})
+        yield canvas
 
 
 @contextmanager
@@ -54,9 +80,9 @@ def probability_tiff(
     path: Path, size: Size, class_names: Sequence[str], anchors: dict[str, Any] | None = None
 ) -> Iterator[TiffCanvas]:
     """A float32 band for each class, and NaN for nodata."""
-    with _tiff(path, size, anchors, count=len(class_names), dtype="float32", nodata=np.nan, predictor=3) as raster:
-        raster.descriptions = tuple(class_names)
-        yield TiffCanvas(raster)
+    with _tiff(path, size, anchors, count=len(class_names), dtype="float32", nodata=np.nan, predictor=3) as canvas:
+        canvas.raster.descriptions = tuple(class_names)
+        yield canvas
 
 
 def write_mask_png(path: Path, mask: Array, classes: int) -> None:

@@ -1,4 +1,4 @@
-"""A process's part in a search on several machines, which keras-tuner reads from three environment variables."""
+"""The chief and workers of a search on several machines, which keras-tuner sets up from environment variables."""
 
 import hashlib
 import itertools
@@ -21,8 +21,8 @@ HOST, PORT, NAME = VARIABLES = ("KERASTUNER_ORACLE_IP", "KERASTUNER_ORACLE_PORT"
 
 
 @dataclass(frozen=True)
-class Role:
-    """With no `port`, the process searches alone."""
+class Node:
+    """A chief, a worker or, with no `port`, a process that searches alone."""
 
     host: str = LOOPBACK
     port: int | None = None
@@ -62,8 +62,8 @@ class Role:
                 raise InputError(f"No chief answered at {self} in {PATIENCE} s. Its search may be over.") from None
 
     @contextmanager
-    def assumed(self, folder: Path) -> Iterator[None]:
-        """Inside, keras-tuner gives this role to a new tuner."""
+    def activated(self, folder: Path) -> Iterator[None]:
+        """Inside, keras-tuner makes a new tuner this node."""
         before = {key: os.environ[key] for key in VARIABLES if key in os.environ}
         with ExitStack() as stack:
             if self.port is not None:
