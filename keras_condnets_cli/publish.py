@@ -41,7 +41,7 @@ def publish(
         entry = kc.serving.publish(run, folder, name=name, twin=twin, digests=digests, overwrite=overwrite, **about)
         card = kc.zoo.card(entry)
     say(f"Wrote {folder}. Read its README.md before you share it: it names your classes and domains.")
-    if "digests" in card["data"]:
+    if "digests_sha256" in card["data"]:
         say(
             "It includes digests of the images that the model has seen, so that evaluate can leave those out. Whoever "
             "has an image can test whether it was used. --no-digests leaves the digests out."

@@ -19,6 +19,8 @@ _FINEST_MAP = 1e-3  # Metres per pixel. With a finer image, coordinates are thos
 Use: TypeAlias = Literal["trained", "validated", "adapted"]
 _TAGS: dict[Use, int] = {"trained": 0, "validated": 0x9E3779B97F4A7C15, "adapted": 0xC2B2AE3D27D4EB4F}
 """A model carries one set of numbers: each image's digest XOR the tag of its use. Saved models fix these values."""
+HAS_VALIDATION = np.uint64(_TAGS["validated"])
+"""In that set, it says that validation images are recorded. The runs of format 1 recorded training images only."""
 
 
 def tagged(digests: Array, use: Use) -> Array:

@@ -16,7 +16,7 @@ from keras_condnets import data, zoo
 from keras_condnets.config import Settings
 from keras_condnets.data import IGNORE, DataOptions, Dataset
 from keras_condnets.data.columns import SPLITS, column_key, text_key
-from keras_condnets.data.leakage import Tiles, earlier_uses, tagged
+from keras_condnets.data.leakage import HAS_VALIDATION, Tiles, earlier_uses, tagged
 from keras_condnets.data.readers.manifest import MANIFEST_SUFFIXES, find_header
 from keras_condnets.errors import InputError, naming, require_type, unknown
 from keras_condnets.evaluation.report import USES, counted, listed_uses
@@ -220,15 +220,18 @@ def select_rows(
     """
     if split is not None and (split := SPLITS.get(text_key(split), text_key(split))) not in get_args(Split):
         raise unknown("split", split, get_args(Split))
-    seen, adapted_domains, warnings = _exposure(model, origin)
+    seen, adapted_domains = _exposure(model, origin)
+    warnings = ["The model was adapted to images that it did not record. These may be among them."] * (
+        adapted_domains is None
+    )
     marks, domains = dataset.table["split"].to_numpy(str), dataset.table["domain"]
     as_trained = _with_training_appearance(model, origin, source, dataset)
     uses = earlier_uses(as_trained, seen)
     uses = np.where(uses == "", earlier_uses(dataset, seen), uses) if as_trained is not dataset else uses
     is_own = origin is not None and as_trained.fingerprint() == origin.card["data"]["fingerprint"]
     in_place = origin is not None and source is not None and origin.table_for(source) is origin.trained_on
-    parts = _parts(dataset, uses, origin, is_own, in_place)
-    if origin and "validated" not in _recorded_uses(origin.card) and (is_own or "trained" in uses):
+    parts = _parts(dataset, uses, origin, is_own, in_place, HAS_VALIDATION in seen)
+    if HAS_VALIDATION not in seen and (is_own or "trained" in uses):
         uses = np.where((parts == "validation") & (uses == ""), "validated", uses)
         if "validated" in uses and "validation" not in marks:
             warnings.append(
@@ -239,7 +242,7 @@ def select_rows(
 
     wanted = split or next((x for x in ("test", "validation") if x in parts or x in marks), "all")
     chosen = parts == wanted if wanted != "all" else ~leaked | (split == "all")
-    named = set(map(text_key, [*origin.card["data"]["seen_domains"], *adapted_domains] if origin else ()))
+    named = set(map(text_key, [*origin.card["data"]["seen_domains"], *(adapted_domains or ())] if origin else ()))
     has_named = bool(named & set(map(text_key, set(domains))))
     if is_own and not len(seen) and not split and wanted == "all":
         raise InputError(
@@ -267,7 +270,8 @@ def select_rows(
 
     met = set(domains[uses != ""])
     # Without digests, the run's own data under other domain names would pass for unseen.
-    unknowable = origin is None or (not len(seen) and (is_own or in_place) and not has_named)
+    renamed = not len(seen) and (is_own or in_place) and not has_named
+    unknowable = origin is None or adapted_domains is None or renamed
     flags = {name: name in met or text_key(name) in named or (None if unknowable else False) for name in set(domains)}
     return Selection(dataset.select(chosen), wanted, rule, left_out, included, flags, warnings)
 
@@ -283,7 +287,9 @@ def _with_training_appearance(
     return dataset if options.appearance == dataset.options.appearance else load_like(model, source, options)
 
 
-def _parts(dataset: Dataset, uses: Array, origin: Origin | None, is_own: bool, in_place: bool) -> Array:
+def _parts(
+    dataset: Dataset, uses: Array, origin: Origin | None, is_own: bool, in_place: bool, has_validation: bool
+) -> Array:
     """For each row "train", "validation", "test" or "": its mark, unless the model's use of it says otherwise."""
     marks, domains = dataset.table["split"].to_numpy(str), dataset.table["domain"]
     trained, validated, new = uses == "trained", uses == "validated", np.isin(uses, ("", "adapted"))
@@ -293,7 +299,7 @@ def _parts(dataset: Dataset, uses: Array, origin: Origin | None, is_own: bool, i
     test = new & ((marks == "test") | domains.map(text_key).isin(hold_out).to_numpy())
     # Of the rest, a blank image may have been trained on, and a map tile beside a used one overlaps it or nearly does.
     others = new & ~test & (dataset.copies() >= 0) & ~Tiles(dataset.footprints()).beside(trained | validated)
-    if origin and "validated" not in _recorded_uses(origin.card) and "validation" not in marks:
+    if not has_validation and "validation" not in marks:
         validated = validated | (others & domains.isin(domains[trained]).to_numpy())
     # Unmarked rows that were added since the run are test rows. If none was added, the run's test rows are complete.
     if not new.all() and "test" not in marks and not (is_own and (test.any() or not hold_out)):
@@ -301,23 +307,19 @@ def _parts(dataset: Dataset, uses: Array, origin: Origin | None, is_own: bool, i
     return np.select([trained, validated, test, ~new], ["train", "validation", "test", ""], marks)
 
 
-def _recorded_uses(card: Card) -> list[str]:
-    return card["data"]["digests"]["uses"] if "digests" in card["data"] else []
-
-
-def _exposure(model: keras.Model, origin: Origin | None) -> tuple[Array, list[str], list[str]]:
-    """The digests of what the model has seen, the domains of adaptation that its card omits, and any warning.
+def _exposure(model: keras.Model, origin: Origin | None) -> tuple[Array, list[str] | None]:
+    """The digests of what the model has seen, and any domains of adaptation that its card omits (`None` if unknown).
 
     The runs of format 1 did not record their unlabelled images, so those are read again if they are still there.
     """
     seen = seen_images(model)
     if not origin or "split" in origin.card["data"] or not (table := origin.trained_on.get("unlabelled")):
-        return seen, [], []
+        return seen, []
     if not (place := _place(table["source"])).exists():
-        return seen, [], [f"The model was adapted to {table['source']}, which is not here. That is not unseen data."]
+        return seen, None
     options = _changed(inherited_options(model, origin, place) | options_in(table), {})
     images = data.load_unlabelled(place, options, channels=model.inputs[0].shape[-1])
-    return np.union1d(seen, tagged(images.digests(), "adapted")), list(images.table["domain"].unique()), []
+    return np.union1d(seen, tagged(images.digests(), "adapted")), list(images.table["domain"].unique())
 
 
 def _count_uses(uses: Array) -> dict[str, int]:

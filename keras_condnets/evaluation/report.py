@@ -191,7 +191,7 @@ def _gap(report: Report) -> str:
         return "Unknown. Only a run folder or a zoo model has a card with its validation score and seen domains."
     seen = {domain["seen"] for domain in report["domains"].values()}
     if None in seen:
-        return "Unknown, because the domains had other names when the model was trained."
+        return "Unknown, because the model's record does not tell which of these domains it has seen."
     if seen == {True}:
         return "Unknown, because the model has seen every one of these domains."
     return f"Unknown, because {metric} is undefined on the validation data or on the unseen domains."

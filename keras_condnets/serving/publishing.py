@@ -70,15 +70,11 @@ def publish(
     model, card, recipe = verified_model(source), zoo.card(source), Recipe.read(source / RECIPE)
 
     card["name"], card["about"] = name or folder.name, card["about"] | about
-    card["format"], recorded = FORMAT, card["data"].pop("digests", None)
+    card["format"], recorded = FORMAT, card["data"].pop("digests_sha256", None)
     if digests and recorded and not (source / SEEN).exists():
         raise InputError(f"{source / SEEN} is missing. Restore it, or publish without digests (--no-digests).")
     if digests and (source / SEEN).exists():
-        # The runs of format 1 recorded their training images alone.
-        card["data"]["digests"] = {
-            "sha256": sha256(source / SEEN),
-            "uses": recorded["uses"] if recorded else ["trained"],
-        }
+        card["data"]["digests_sha256"] = sha256(source / SEEN)
     settings = recipe.tables() | {"about": card["about"]}
     recipes = [recipe]
     if twin is not None:
@@ -91,7 +87,7 @@ def publish(
     def write(into: Path) -> None:
         with staged(into / MODEL) as draft:
             _compress(model, draft, digests)
-        if "digests" in card["data"]:
+        if "digests_sha256" in card["data"]:
             with staged(into / SEEN) as draft:
                 shutil.copyfile(source / SEEN, draft)
         else:

@@ -11,8 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 import keras_condnets
-from keras_condnets.data import Dataset
-from keras_condnets.data.leakage import Use, earlier_uses, tagged
+from keras_condnets.data.leakage import HAS_VALIDATION, earlier_uses, tagged
 from keras_condnets.evaluation.scoring import scores_by_domain, tally_dataset
 from keras_condnets.inference import Predictor
 from keras_condnets.layers.described import SEEN
@@ -25,21 +24,18 @@ from keras_condnets.training.plan import Plan
 from keras_condnets.zoo.cards import CARD, FORMAT, MODEL, RECIPE, Card
 
 
-def record_images(model: keras.Model, plan: Plan) -> list[str]:
-    """Add the digests of the plan's images to those that `model` carries. Returns the uses that are now recorded."""
-    parts: dict[Use, Dataset | None] = {
-        "trained": plan.splits.train,
-        "validated": plan.splits.validation,
-        "adapted": plan.unlabelled,
-    }
-    for use, part in parts.items():
-        add_seen_images(model, [] if part is None else tagged(part.digests(), use))
-    return list(parts)
+def record_images(model: keras.Model, plan: Plan) -> None:
+    """Add the digests of the plan's images to those that `model` carries."""
+    add_seen_images(model, tagged(plan.splits.train.digests(), "trained"))
+    add_seen_images(model, np.append(tagged(plan.splits.validation.digests(), "validated"), HAS_VALIDATION))
+    if plan.unlabelled:
+        add_seen_images(model, tagged(plan.unlabelled.digests(), "adapted"))
 
 
 def write_record(folder: Path, name: str, model: keras.Model, plan: Plan, fit: Fit) -> Card:
     """Write the model, its recipe and its card. This is the first time that the test data reaches the model."""
-    inherited, uses = seen_images(model), record_images(model, plan)
+    inherited = seen_images(model)
+    record_images(model, plan)
     model.save(folder / MODEL)
     np.save(folder / SEEN, seen := seen_images(model))
     took = f"Took {fit.seconds / 60:.1f} minutes on {hardware_name()}."
@@ -81,7 +77,7 @@ def write_record(folder: Path, name: str, model: keras.Model, plan: Plan, fit: F
                 "validation_trained_on": bool(splits.validation.is_among(inherited).any()),
                 "test_left_out": dict(left_out),
             },
-            "digests": {"sha256": sha256(folder / SEEN), "uses": uses},
+            "digests_sha256": sha256(folder / SEEN),
             "seen_domains": sorted(seen_domains),
         },
         "run": {

@@ -40,14 +40,6 @@ class SplitRecord(TypedDict):
     """By domain, the test images that are not scored because the starting weights had seen them."""
 
 
-class DigestRecord(TypedDict):
-    """The `seen_images.npy` beside the card."""
-
-    sha256: str
-    uses: list[str]
-    """Which uses of images it records: see `data.leakage.Use`."""
-
-
 class SelectionRecord(TypedDict):
     rule: str
     """The recipe's `training.select`."""
@@ -61,7 +53,8 @@ class DataRecord(TypedDict):
     split_rule: str
     """In words, for people. Code reads `split`."""
     split: NotRequired[SplitRecord]
-    digests: NotRequired[DigestRecord]
+    digests_sha256: NotRequired[str]
+    """Of `seen_images.npy`, unless the entry was published without it."""
     seen_domains: list[str]
     """The domains that these weights, or those they started from, were trained on or adapted to."""
 
@@ -125,7 +118,7 @@ def read_card(folder: Path) -> Card:
 
 def checksums(card: Card) -> dict[str, str | None]:
     """The files that belong beside this card, and the SHA-256 that it gives for each."""
-    digests = {SEEN: card["data"]["digests"]["sha256"]} if "digests" in card["data"] else {}
+    digests = {SEEN: card["data"]["digests_sha256"]} if "digests_sha256" in card["data"] else {}
     return {file: card["sha256"].get(file) for file in (MODEL, RECIPE)} | digests
 
 

@@ -173,11 +173,14 @@ def test_images_used_for_adaptation_are_scored_but_not_as_unseen(table, tmp_path
     assert {name: domain["seen"] for name, domain in report["domains"].items()} == {"c": True, "d": False}
     assert (report["pooled"]["examples"], report["data"]["included"]["adapted"]) == (48, 12)
     assert report["gap"]["unseen"] == report["domains"]["d"]["scores"]["auc"]
+    unlabelled.unlink()
+    assert evaluate(model, tmp_path / "other.csv")["domains"]["c"]["seen"] is {1: None, 2: True}[format]
 
 
 def test_a_run_of_format_1_leaves_out_what_may_be_its_validation_images(released, table, parts, tmp_path):
     data = saved(table[:72][::-1], tmp_path)
-    assert_scored(evaluate(released, data), parts[2][::-1], tmp_path)
+    for model in (released, released / "model.keras", kc.zoo.load(released)):
+        assert_scored(evaluate(model, data), parts[2][::-1], tmp_path)
     report = evaluate(released, data, split="validation")
     assert_scored(report, parts[1][::-1], tmp_path)
     assert "did not record its validation images" in report["warnings"][0]
