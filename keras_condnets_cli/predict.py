@@ -35,7 +35,9 @@ def predict(
         typer.Option("--patches/--whole", help="Whether a classifier maps an image or labels it. By default, by size."),
     ] = None,
     probabilities: Annotated[bool, typer.Option("--probabilities", help="Write probability maps too.")] = False,
-    overlay: Annotated[bool, typer.Option("--overlay", help="Write a picture of each answer on its image.")] = False,
+    overlay: Annotated[
+        bool, typer.Option("--overlay", help="Write a picture of each prediction on its image.")
+    ] = False,
     geojson: Annotated[bool, typer.Option("--geojson", help="Write outlines or points as GeoJSON too.")] = False,
     timeout: Annotated[float, typer.Option(metavar="SECONDS", help="How long to wait for a server's reply.")] = 60,
     overwrite: options.Overwrite = False,
@@ -77,6 +79,7 @@ def _numbers(text: str | None, kind: Callable[[str], float], option: str) -> Any
 
 
 def _summarize(results: Sequence["Prediction"], out: Path) -> None:
+    results = list(dict.fromkeys(results))
     if labels := sum(result.label is not None for result in results):
         say(f"{_images(labels)} labelled in {out / 'predictions.csv'}")
     if written := [result for result in results if result.files]:

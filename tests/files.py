@@ -7,6 +7,14 @@ import pytest
 import rasterio
 from PIL import Image
 
+from keras_condnets import data
+
+
+def pair(image, mask, **options):
+    """The dataset of one image and its mask."""
+    (manifest := image.with_name("pair.csv")).write_text(f"image,mask\n{image},{mask}\n")
+    return data.load(manifest, data.DataOptions(**options))
+
 
 @pytest.fixture
 def noise():

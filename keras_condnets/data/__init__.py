@@ -2,13 +2,23 @@
 
 from keras_condnets.data.appearance import Appearance, mnist_m, mnist_p, mnist_s, mnist_v
 from keras_condnets.data.dataset import Dataset
-from keras_condnets.data.images.geo import Georeference, ground_pixel_size
-from keras_condnets.data.images.intensity import as_pixels, full_scale
-from keras_condnets.data.images.picture import find_images, is_raster, read_image
-from keras_condnets.data.images.raster import RasterPixels, alpha_band, count_pages, open_raster
-from keras_condnets.data.listing import Listing
+from keras_condnets.data.images.geo import Georeference, ground_pixel_size, parse_pixel_size
+from keras_condnets.data.images.raster import alpha_band
+from keras_condnets.data.images.source import (
+    ImageSource,
+    RasterPixels,
+    ReadOptions,
+    as_pixels,
+    find_images,
+    full_scale,
+    is_raster,
+    open_image,
+    read_image,
+)
+from keras_condnets.data.images.tiff import count_pages, open_raster
+from keras_condnets.data.listing import Listing, Problems
 from keras_condnets.data.loading import from_arrays, load, load_unlabelled
-from keras_condnets.data.options import DataOptions, parse_pixel_size
+from keras_condnets.data.options import DataOptions
 from keras_condnets.data.readers.manifest import spreadsheet_text
 from keras_condnets.data.splits import Splits, split
 from keras_condnets.layers.described import TaskName
@@ -20,8 +30,11 @@ __all__ = [
     "DataOptions",
     "Dataset",
     "Georeference",
+    "ImageSource",
     "Listing",
+    "Problems",
     "RasterPixels",
+    "ReadOptions",
     "Splits",
     "TaskName",
     "alpha_band",
@@ -38,6 +51,7 @@ __all__ = [
     "mnist_p",
     "mnist_s",
     "mnist_v",
+    "open_image",
     "open_raster",
     "parse_pixel_size",
     "read_image",

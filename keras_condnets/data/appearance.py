@@ -15,7 +15,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, ValidationInfo, field_validator, model_validator
 
 from keras_condnets.data.images.intensity import adapt_channels
-from keras_condnets.data.images.picture import find_images, read_image
+from keras_condnets.data.images.source import find_images, read_image
 from keras_condnets.errors import InputError
 from keras_condnets.types import Array
 

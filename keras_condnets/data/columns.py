@@ -9,6 +9,8 @@ import numpy as np
 import pandas as pd
 
 from keras_condnets.errors import InputError, unknown
+from keras_condnets.layers.metadata import MOST_NUMBERED_CATEGORIES
+from keras_condnets.tasks import TASKS
 from keras_condnets.types import Array
 
 _SYNONYMS = {
@@ -27,7 +29,7 @@ _SYNONYMS = {
     "longitude": "lon lng long",
 }
 ROLES = {role: (role, *synonyms.split()) for role, synonyms in _SYNONYMS.items()}
-TARGET_ROLES = {"classification": "label", "segmentation": "mask", "detection": "points"}
+TARGET_ROLES = {name: task.target for name, task in TASKS.items()}
 SPLITS = {
     **dict.fromkeys(("train", "training", "trn"), "train"),
     **dict.fromkeys(("validation", "val", "valid", "dev"), "validation"),
@@ -38,7 +40,6 @@ MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "none", "-")
 UNKNOWN_DOMAIN = "unknown"
 NEVER_NUMERIC = {*ROLES["domain"], *ROLES["group"], *ROLES["label"], "id"}
 _ALWAYS_NUMERIC = {*ROLES["latitude"], *ROLES["longitude"]}
-_MOST_NUMBERED_CATEGORIES = 20
 
 
 def text_key(text: str) -> str:
@@ -124,7 +125,7 @@ def as_metadata(name: str, column: pd.Series) -> Array:
         if (unclear := column[wrong & column.str.fullmatch(r"-?\d{1,3},\d{3}")]).size:
             raise InputError(f"In column {name!r}, the comma of {unclear.iloc[0]!r} is unclear. Write 1234 or 1.234.")
         known = values[~np.isnan(values)]
-        many = len(np.unique(known)) > _MOST_NUMBERED_CATEGORIES and not column.str.match(r"0\d").any()
+        many = len(np.unique(known)) > MOST_NUMBERED_CATEGORIES and not column.str.match(r"0\d").any()
         if (many or (known % 1).any() or name in _ALWAYS_NUMERIC) and wrong.sum() <= len(known) / 4:
             if wrong.any():
                 odd = ", ".join(map(repr, column[wrong].unique()[:5]))

@@ -2,7 +2,8 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
@@ -11,10 +12,12 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from keras_condnets.data.columns import as_domains, as_metadata, find_column
-from keras_condnets.data.images.geo import Georeference
+from keras_condnets.data.images.intensity import find_sensors
+from keras_condnets.data.images.source import ImageSource
 from keras_condnets.data.options import DataOptions
 from keras_condnets.errors import InputError
 from keras_condnets.layers.described import TaskName
+from keras_condnets.layers.sensor import Sensor
 from keras_condnets.types import Array
 
 
@@ -28,16 +31,27 @@ def digest(*arrays: Array) -> int:
 
 
 @dataclass(frozen=True)
-class Pictures:
+class Images:
     """The images of a dataset as it was loaded, by position. One that could not be read has size zero."""
 
-    read: Callable[[int], Array]
+    open: Callable[[int, tuple[Sensor, ...]], AbstractContextManager[ImageSource]]
     channels: int
     sizes: Array  # (n, 2): height, width
-    digests: Array
+    pixel_sizes: Array  # As the files declare them, or NaN.
+    digests: Array  # Of the pixels as the options read them.
+    identities: Array  # Digests that do not depend on the options or the bit depth.
     blank: Array  # Images of a single colour, which are equal without being copies of each other.
-    places: Mapping[int, Georeference]
-    footprints: Array  # (n, 5): the fields of `Footprint`, NaN where the file is not geo-referenced.
+    has_nodata: Array
+    extents: Array  # An `Extent` for each image that needs a range, and None for the others.
+    georeferences: Array  # A `Georeference` or None.
+    footprints: Array  # (n, 5): the fields of `Footprint`, NaN where the file is not georeferenced.
+
+    def valid(self, position: int) -> Array | None:
+        """An HW array that is false at an image's nodata, if it has any."""
+        if not self.has_nodata[position]:
+            return None
+        with self.open(position, ()) as image:
+            return image.valid()
 
 
 @dataclass(frozen=True)
@@ -68,10 +82,12 @@ class Dataset:
     task: TaskName
     table: pd.DataFrame = field(repr=False)
     options: DataOptions = field(repr=False)
-    _pictures: Pictures = field(repr=False)
+    _images: Images = field(repr=False)
     _targets: Targets = field(repr=False)
     _loaded: pd.DataFrame = field(repr=False)  # The table before any `select`.
     _positions: Array = field(repr=False)  # Of each row, in the three above.
+    sensors: tuple[Sensor, ...] = field(default=(), repr=False)
+    """The ranges that its images of more than 8 bits share."""
 
     def __len__(self) -> int:
         return len(self._positions)
@@ -82,7 +98,7 @@ class Dataset:
 
     @property
     def channels(self) -> int:
-        return self._pictures.channels
+        return self._images.channels
 
     @property
     def labels(self) -> Array:
@@ -93,7 +109,22 @@ class Dataset:
 
     def image(self, i: int) -> Array:
         """HWC pixels in 0..255: uint8, or float32 where the source has more than 8 bits."""
-        return self._pictures.read(int(self._positions[i]))
+        with self.open(i) as image:
+            return image.read()
+
+    def open(self, i: int) -> AbstractContextManager[ImageSource]:
+        """The image of example `i`, with its nodata and its pixel size."""
+        return self._images.open(int(self._positions[i]), self.sensors)
+
+    def sources(self) -> Iterator[ImageSource]:
+        """Every image in order, each open until the next is asked for."""
+        for i in range(len(self)):
+            with self.open(i) as image:
+                yield image
+
+    def with_sensors(self, sensors: tuple[Sensor, ...]) -> Self:
+        """The same examples, scaled as a model with these `sensors` has them scaled."""
+        return replace(self, sensors=sensors)
 
     def target(self, i: int) -> Any:
         """A class index, an HW uint8 mask of class indices (255 is ignored), or (n, 2) float32 points as x, y."""
@@ -101,8 +132,8 @@ class Dataset:
 
     def locate(self, i: int, x: float, y: float) -> tuple[float, float] | None:
         """The latitude and longitude of a pixel of example `i`, if its file is geo-referenced."""
-        place = self._pictures.places.get(int(self._positions[i]))
-        return place.locate(x, y) if place else None
+        georeference = self._images.georeferences[self._positions[i]]
+        return georeference.locate(x, y) if georeference else None
 
     def select(self, rows: ArrayLike | slice) -> Self:
         """The examples at these positions, or where this boolean mask is true. No pixels are copied."""
@@ -134,29 +165,31 @@ class Dataset:
 
     def copies(self) -> Array:
         """A number for each example, shared by those with the same pixels. It is -1 for images of a single colour."""
-        codes = pd.factorize(self._pictures.digests[self._positions])[0]
-        return np.where(self._pictures.blank[self._positions], -1, codes)
+        codes = pd.factorize(self._images.digests[self._positions])[0]
+        return np.where(self._images.blank[self._positions], -1, codes)
 
     def footprints(self) -> Array:
         """(n, 5) fields of each example's `Footprint`: from its file, or else from the table. NaN where unknown."""
         stated = self.table.reindex(columns=["latitude", "longitude", "pixel_size", "width", "height"])
         footprints: Array = stated.to_numpy(np.float64, copy=True)
         footprints[:, 3:] *= footprints[:, [2]]
-        measured = self._pictures.footprints[self._positions]
+        measured = self._images.footprints[self._positions]
         return np.where(np.isnan(measured), footprints, measured)
 
     def digests(self) -> Array:
-        """64 bits for the pixels of each image that is not of a single colour."""
-        return np.asarray(self._pictures.digests[self._positions][~self._pictures.blank[self._positions]], np.uint64)
+        """64 bits for the pixels of each image that is not of a single colour, and 64 more if its identity differs."""
+        positions = self._positions[~self._images.blank[self._positions]]
+        return np.union1d(self._images.digests[positions], self._images.identities[positions])
 
     def is_among(self, digests: Array) -> Array:
         """For each example, whether its image is one of those that gave these `digests`."""
-        return np.isin(self._pictures.digests[self._positions], digests)
+        own = np.stack([self._images.digests[self._positions], self._images.identities[self._positions]])
+        return np.asarray(np.isin(own, digests).any(axis=0))
 
     def fingerprint(self) -> str:
         """A SHA-256 of the pixels, targets and class names, in order. Where the files lie makes no difference."""
         state = hashlib.sha256(json.dumps(["version 1", self.task, self.channels, self.class_names]).encode())
-        for digests in (self._pictures.digests, self._targets.digests):
+        for digests in (self._images.digests, self._targets.digests):
             state.update(digests[self._positions].astype("<u8").tobytes())
         return state.hexdigest()
 
@@ -164,3 +197,9 @@ class Dataset:
         column = find_column(name, self._loaded.columns)
         # A patient's height, say, which had to make way for the image's.
         return f"given_{column}" if f"given_{column}" in self._loaded else column
+
+
+def sensors_of(parts: Sequence[Dataset], known: Sequence[Sensor] = ()) -> tuple[Sensor, ...]:
+    """The `known` ranges, and one for each further sensor that these examples come from."""
+    extents = (extent for part in parts for extent in part._images.extents[part._positions])
+    return find_sensors(extents, (domain for part in parts for domain in part.table["domain"].tolist()), known)

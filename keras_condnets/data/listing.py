@@ -28,7 +28,9 @@ from keras_condnets.data.columns import (
     per_value,
     text_key,
 )
-from keras_condnets.data.options import DataOptions, parse_pixel_size
+from keras_condnets.data.images.geo import parse_pixel_size
+from keras_condnets.data.images.stored import ArrayImage
+from keras_condnets.data.options import DataOptions
 from keras_condnets.errors import InputError, unknown
 from keras_condnets.types import Array
 
@@ -91,9 +93,9 @@ _exists = os.path.exists  # `Path.exists` is several times slower, and raises on
 class OnDemand:
     """Stands for a stack of arrays, each of which is made only when it is asked for."""
 
-    make: Callable[[int], Array]
+    make: Callable[[int], Array | ArrayImage]
 
-    def __getitem__(self, row: int) -> Array:
+    def __getitem__(self, row: int) -> Array | ArrayImage:
         return self.make(int(row))
 
 
@@ -107,15 +109,15 @@ class Listing:
             holds the numbers by which messages name the rows.
         problems: What is wrong so far.
         root: The folder that paths in the table start from.
-        arrays: For a role whose content is in no file (`image`, `mask`, `fov`), that content by row number. Images
-            are HWC pixels in 0..255 already. The role's column then holds a different name for each row.
+        arrays: For a role whose content is in no file (`image`, `mask`, `fov`), that content by row number. The
+            role's column then holds a different name for each row.
     """
 
     name: str
     table: pd.DataFrame
     problems: Problems
     root: Path = Path()
-    arrays: Mapping[str, Sequence[Array] | Array | OnDemand] = field(default_factory=dict)
+    arrays: Mapping[str, Sequence[Array | ArrayImage] | Array | OnDemand] = field(default_factory=dict)
 
     def path(self, written: str) -> Path:
         """The file that a cell names. Windows and macOS spell paths in ways that other systems do not find."""

@@ -9,30 +9,29 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from keras_condnets.data.columns import ROLES, TARGET_ROLES, column_key
-from keras_condnets.data.dataset import Dataset, Pictures, Targets
-from keras_condnets.data.images.picture import IMAGE_SUFFIXES, find_images, relative_names
+from keras_condnets.data.dataset import Dataset, Images, Targets, sensors_of
+from keras_condnets.data.files import relative_names
+from keras_condnets.data.images.source import IMAGE_SUFFIXES, find_images
 from keras_condnets.data.leakage import report_divided_groups
 from keras_condnets.data.listing import Listing, Problems, tidy
 from keras_condnets.data.options import DataOptions
-from keras_condnets.data.pictures import survey_pictures, with_picture_columns
 from keras_condnets.data.readers.arrays import list_archives, list_arrays
 from keras_condnets.data.readers.folder import list_folder
 from keras_condnets.data.readers.manifest import MANIFEST_SUFFIXES, is_manifest, list_manifest
 from keras_condnets.data.readers.public import list_published
 from keras_condnets.data.readers.tfds import could_be_name, list_named
+from keras_condnets.data.survey import survey_images, with_image_columns
 from keras_condnets.data.targets.labels import read_labels
 from keras_condnets.data.targets.masks import read_masks
 from keras_condnets.data.targets.points import read_points
-from keras_condnets.errors import InputError
+from keras_condnets.errors import InputError, as_path, require_type
 from keras_condnets.layers.described import TaskName
+from keras_condnets.tasks import TASKS
 from keras_condnets.types import PathLike
 
-_TargetReader = Callable[[Listing, Pictures, DataOptions, Sequence[str] | None], Targets]
-_TARGET_READERS: dict[TaskName, _TargetReader] = {
-    "classification": read_labels,
-    "segmentation": read_masks,
-    "detection": read_points,
-}
+_TargetReader = Callable[[Listing, Images, DataOptions, Sequence[str] | None], Targets]
+_TARGET_READERS: dict[str, _TargetReader] = {"label": read_labels, "mask": read_masks, "points": read_points}
+"""By `Task.target`."""
 
 
 def load(
@@ -53,33 +52,31 @@ def load(
     >>> load("patches.csv", DataOptions(columns={"domain": "hospital"})).class_names
     ('normal', 'tumour')
     """
-    options = options or DataOptions()
-    listing = tidy(source if isinstance(source, Listing) else _list(Path(source), options, labelled=True), options)
+    listing, options = _listing(source, options, labelled=True)
     task = _task(listing, options)
-    if options.crop and task != "classification":
+    if options.crop and TASKS[task].dense:
         raise InputError(f"`crop` is for classification, and {listing.name} is for {task}.")
-    pictures = survey_pictures(listing, options, channels)
-    targets = _TARGET_READERS[task](listing, pictures, options, class_names)
-    table = with_picture_columns(listing.table, pictures)
+    images = survey_images(listing, options, channels)
+    targets = _TARGET_READERS[TASKS[task].target](listing, images, options, class_names)
+    table = with_image_columns(listing.table, images)
     if not options.drop_leaks:
         report_divided_groups(table, table["split"].replace("", "train"), listing.problems)
-    return _checked(listing, task, table, options, pictures, targets)
+    return _checked(listing, task, table, options, images, targets)
 
 
 def load_unlabelled(
     source: PathLike | Listing, options: DataOptions | None = None, *, channels: int | None = None
 ) -> Dataset:
     """Read and check images without targets: one file, every image under a folder, or any source of `load`."""
-    options = options or DataOptions()
-    listing = tidy(source if isinstance(source, Listing) else _list(Path(source), options, labelled=False), options)
-    pictures = survey_pictures(listing, options, channels)
+    listing, options = _listing(source, options, labelled=False)
+    images = survey_images(listing, options, channels)
 
     def no_target(position: int) -> NoReturn:
         raise InputError(f"{listing.name} was loaded without labels.")
 
     targets = Targets(no_target, (), np.zeros(len(listing.table), np.uint64))
-    table = with_picture_columns(listing.table, pictures)
-    return _checked(listing, options.task or "classification", table, options, pictures, targets)
+    table = with_image_columns(listing.table, images)
+    return _checked(listing, options.task or "classification", table, options, images, targets)
 
 
 def from_arrays(
@@ -94,17 +91,25 @@ def from_arrays(
 
     >>> from_arrays("digits", {"image": images, "label": labels, "domain": writers})
     """
-    named = {column_key(key): np.asarray(array) for key, array in arrays.items()}
+    require_type("arrays", arrays, Mapping, "a dict such as {'image': images, 'label': labels}")
+    named = {column_key(key): np.asanyarray(array) for key, array in arrays.items()}
     listing = list_arrays(name, [("", named)], options or DataOptions())
     return load(listing, options, class_names=class_names, channels=channels)
 
 
+def _listing(source: PathLike | Listing, options: DataOptions | None, *, labelled: bool) -> tuple[Listing, DataOptions]:
+    require_type("options", options := options or DataOptions(), DataOptions, "`DataOptions`")
+    listing = source if isinstance(source, Listing) else _list(as_path("source", source), options, labelled=labelled)
+    return tidy(listing, options), options
+
+
 def _checked(
-    listing: Listing, task: TaskName, table: pd.DataFrame, options: DataOptions, pictures: Pictures, targets: Targets
+    listing: Listing, task: TaskName, table: pd.DataFrame, options: DataOptions, images: Images, targets: Targets
 ) -> Dataset:
     listing.problems.check()
     table = table.reset_index(drop=True)
-    return Dataset(listing.name, task, table, options, pictures, targets, table, np.arange(len(table)))
+    dataset = Dataset(listing.name, task, table, options, images, targets, table, np.arange(len(table)))
+    return dataset.with_sensors(sensors_of([dataset]))
 
 
 def _list(path: Path, options: DataOptions, *, labelled: bool) -> Listing:
@@ -124,7 +129,7 @@ def _list(path: Path, options: DataOptions, *, labelled: bool) -> Listing:
             return published
         archives = [file for file in files if file.suffix.lower() == ".npz"]
         if archives and not find_images(path):
-            return list_archives(path.resolve().name, archives, options)
+            return list_archives(path.resolve().name, archives, options, named_splits=True)
         return list_folder(path, options) if labelled else _list_images(path)
     if suffix == ".npz":
         generic = path.stem.lower() in ("train", "val", "validation", "test", "data")
@@ -147,12 +152,12 @@ def _list_images(path: Path) -> Listing:
 
 def _task(listing: Listing, options: DataOptions) -> TaskName:
     table, source = listing.table, listing.problems.source
-    possible = [task for task in _TARGET_READERS if TARGET_ROLES[task] in table]
-    if options.task in possible or (options.task == "detection" and "mask" in table):
+    possible = [task for task in TASKS if TARGET_ROLES[task] in table]
+    if options.task in possible or (options.task and TARGET_ROLES[options.task] == "points" and "mask" in table):
         return options.task
     named = [task for task in possible if TARGET_ROLES[task] in options.columns] or possible
     if len(named) == 1 and not options.task:
-        return named[0]
+        return TASKS[named[0]].name
     if len(named) > 1 and not options.task:
         choices = " or ".join(f"--column {TARGET_ROLES[task]}={TARGET_ROLES[task]}" for task in named)
         raise InputError(f"{source} has targets for {' and '.join(named)}. Choose with `task`, or {choices}.")

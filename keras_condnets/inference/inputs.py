@@ -3,26 +3,25 @@
 import glob
 import os
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from itertools import count
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageOps
 
-from keras_condnets import data
-from keras_condnets.data.images.intensity import ValueRange
-from keras_condnets.data.images.picture import IMAGE_SUFFIXES, find_files
+from keras_condnets.data.files import find_files
+from keras_condnets.data.images.picture import from_pillow
+from keras_condnets.data.images.source import IMAGE_SUFFIXES, ImageSource, ReadOptions, format_of, open_stored
+from keras_condnets.data.images.stored import ArrayImage
 from keras_condnets.errors import InputError, naming
 from keras_condnets.types import Array, PathLike
 
 Inputs: TypeAlias = PathLike | Array | Image.Image | Iterable[PathLike | Array | Image.Image]
 
-SLIDE_SUFFIXES = frozenset({".svs", ".ndpi", ".scn", ".bif"})
-SUFFIXES = IMAGE_SUFFIXES | SLIDE_SUFFIXES
 UNREADABLE = frozenset({".dcm", ".dicom", ".nii", ".jp2", ".heic", ".avif", ".czi", ".nd2", ".mrxs"})
 """Images that cannot be read here. In a folder they fail like any bad file, so that none is skipped unnoticed."""
 TABLE = "predictions"
@@ -39,9 +38,16 @@ class Item:
     path: Path | None = None
     page: int | None = None
     """Counted from 0, in a stack."""
-    array: Array | None = None
-    batch_range: ValueRange | None = None
-    """Black and white in the batch that the array is a part of."""
+    array: ArrayImage | None = None
+
+    @contextmanager
+    def open(self, options: ReadOptions) -> Iterator[ImageSource]:
+        """Inside, a failure to read the image is an `InputError` that starts with its name."""
+        with (
+            naming(str(self)),
+            nullcontext(self.array) if self.array else open_stored(self.path or "", self.page) as stored,
+        ):
+            yield ImageSource(stored, options)
 
     def __str__(self) -> str:
         return f"{self.path or self.name}{'' if self.page is None else f'#{self.page + 1}'}"
@@ -55,37 +61,42 @@ def is_single(inputs: Inputs) -> bool:
 
 
 def list_items(inputs: Inputs, is_result: Callable[[Path], bool]) -> list[Item]:
-    """The images, each once and in the order given. Folders and patterns leave out files for which `is_result`."""
+    """The images in the order given. Folders and patterns leave out files for which `is_result`.
+
+    A file that is named twice is listed twice, as one item.
+    """
     alone = isinstance(inputs, str | os.PathLike | Image.Image) or _is_array(inputs) or not isinstance(inputs, Iterable)
-    given: list[Any] = [inputs] if alone else list(inputs)  # type: ignore[arg-type]
-    found: dict[object, Item] = {}
+    given: list[Any] = [inputs] if alone or isinstance(inputs, bytes | Mapping) else list(inputs)  # type: ignore[arg-type]
+    found: dict[object, list[Item]] = {}
+    order = []
     for one in given:
         for item in _files(one, is_result) if isinstance(one, str | os.PathLike) else _arrays(one):
             key = os.path.abspath(item.path) if item.path else len(found)  # noqa: PTH100  A link keeps its own name.
-            found.setdefault(key, item if item.path else replace(item, name=f"image{len(found)}"))
+            if key not in found:
+                found[key] = _pages(item) if item.path else [replace(item, name=f"image{len(found)}")]
+            order += found[key]
     if not found:
         raise InputError("Expected one or more images. Received none.")
-    return _named([page for item in found.values() for page in _pages(item)])
+    distinct = list(dict.fromkeys(order))
+    named = dict(zip(distinct, _named(distinct), strict=True))
+    return [named[item] for item in order]
 
 
 def _is_array(value: object) -> bool:
     return hasattr(value, "__array__") and np.asarray(value).dtype.kind not in "OU"
 
 
-def _arrays(value: Any) -> Iterator[Item]:
-    if isinstance(value, Image.Image) and value.mode not in ("L", "RGB", "I", "I;16", "F"):
-        value = value.convert("RGB")
-    array = np.asanyarray(value)
-    if array.ndim not in (2, 3, 4) or array.dtype.kind not in "buif":
+def _arrays(value: Any) -> list[Item]:
+    if isinstance(value, Image.Image):
+        return [Item("", array=from_pillow(ImageOps.exif_transpose(value)))]
+    with naming("The input"):
+        array = np.asanyarray(value)
+    if array.ndim not in (2, 3, 4) or array.dtype.kind not in "buif" or not array.size:
         raise InputError(
             "Expected a path, or an array of shape (height, width), (height, width, channels) or (images, height, "
             f"width, channels). Received: {type(value).__name__} of shape {array.shape} and type {array.dtype}"
         )
-    if array.ndim < 4:
-        yield Item("", array=array)
-    else:
-        shared = None if array.dtype in (np.uint8, bool) else data.full_scale(np.ma.compressed(array))
-        yield from (Item("", array=image, batch_range=shared) for image in array)
+    return [Item("", array=image) for image in (ArrayImage.split(array) if array.ndim == 4 else [ArrayImage(array)])]
 
 
 def _files(given: PathLike, is_result: Callable[[Path], bool]) -> list[Item]:
@@ -99,15 +110,15 @@ def _files(given: PathLike, is_result: Callable[[Path], bool]) -> list[Item]:
         for match in map(Path, sorted(glob.glob(str(path), recursive=True))):  # noqa: PTH207  It may be absolute.
             if match.is_dir():
                 items += _folder(match, root)
-            elif match.suffix.lower() in SUFFIXES | UNREADABLE:
+            elif match.suffix.lower() in IMAGE_SUFFIXES | UNREADABLE:
                 items.append(Item(match.stem, match))
     if not (items := [item for item in items if item.path and not is_result(item.path)]):
-        raise InputError(f"No images in {given}. Expected files that end in {', '.join(sorted(SUFFIXES))}.")
+        raise InputError(f"No images in {given}. Expected files that end in {', '.join(sorted(IMAGE_SUFFIXES))}.")
     return items
 
 
 def _folder(folder: Path, root: Path) -> list[Item]:
-    files = find_files(folder, SUFFIXES | UNREADABLE)
+    files = find_files(folder, IMAGE_SUFFIXES | UNREADABLE)
     return [Item(_inside(file.relative_to(root).with_name(file.stem).parts), file) for file in files]
 
 
@@ -118,10 +129,8 @@ def _inside(parts: Iterable[str]) -> str:
 
 def _pages(item: Item) -> list[Item]:
     pages = 1
-    if item.path and item.path.suffix.lower() in (".tif", ".tiff"):
-        # A file that does not open is reported in its turn.
-        with suppress(InputError), naming(item.path), data.open_raster(item.path) as raster:
-            pages = data.count_pages(raster)
+    with suppress(InputError), naming(str(item)):  # A file that does not open fails later, by itself.
+        pages = format_of(path := item.path or Path()).pages(path)
     if pages == 1:
         return [item]
     return [replace(item, name=f"{item.name}_page{page + 1:04}", page=page) for page in range(pages)]

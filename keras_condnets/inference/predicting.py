@@ -8,7 +8,6 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
 from itertools import takewhile
-from math import inf
 from pathlib import Path
 from typing import Any
 
@@ -17,25 +16,27 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 from keras_condnets import __version__, data, zoo
+from keras_condnets.data import ImageSource, ReadOptions
 from keras_condnets.data.dataset import digest
-from keras_condnets.data.images.intensity import ValueRange
-from keras_condnets.errors import InputError, naming
+from keras_condnets.data.images.raster import small_block_cache
+from keras_condnets.data.images.stored import ArrayImage
+from keras_condnets.errors import InputError, as_path, naming
 from keras_condnets.inference.inputs import TABLE, Inputs, Item, is_single, list_items
 from keras_condnets.inference.ledger import Entry, Folder
 from keras_condnets.inference.network import Network, assumptions, fingerprint
 from keras_condnets.inference.prediction import FailedImagesError, Prediction
 from keras_condnets.inference.predictor import Predictor, Step, Steps, run_overlapped, then
-from keras_condnets.inference.reading import Reading
-from keras_condnets.inference.sources import Source, opened, small_block_cache
 from keras_condnets.inference.writers import formats
-from keras_condnets.inference.writers.base import Answer, Label
-from keras_condnets.inference.writers.dense import Mask, Points
-from keras_condnets.inference.writers.patch_map import PatchMap, needs_map
+from keras_condnets.inference.writers.base import LabelWriter, Writer
+from keras_condnets.inference.writers.dense import MaskWriter, PointsWriter
+from keras_condnets.inference.writers.patch_map import PatchMapWriter, needs_map
+from keras_condnets.layers.sensor import ValueRange
 from keras_condnets.storage import sha256
 from keras_condnets.tasks.task import require_probabilities
 from keras_condnets.types import Array, PathLike
 
-ANSWERS: dict[str, type[Answer]] = {"classification": Label, "segmentation": Mask, "detection": Points}
+WRITERS: dict[str, type[Writer]] = {"label": LabelWriter, "mask": MaskWriter, "points": PointsWriter}
+"""By `Task.output`."""
 SAMPLING = 7
 """Every so many rows and columns of a map are checked for being probabilities. All would slow a small model."""
 SIDECARS = (".aux.xml", ".msk")
@@ -43,11 +44,11 @@ WORLD_FILES = (".tfw", ".tifw", ".wld")
 
 
 @dataclass
-class Job:
+class PredictionJob:
     """See `predict` for the fields. `run` fills `results` and `failures`, in the order of the images."""
 
     predictor: Predictor
-    reading: Reading
+    reading: ReadOptions
     extras: list[str]
     patches: bool | None
     folder: Folder | None
@@ -123,25 +124,26 @@ class Job:
         folder, entry = self.folder, None
         if folder:
             with naming(str(item)):
-                stamp = content(item.path) if item.path else _array_content(item)
+                stamp = _array_content(item.array, self.reading) if item.array else content(item.path or Path())
             entry = Entry(item.name, folder.settings, [self._keys[item]], f"{stamp} {item.page}", self.extras)
             if earlier := folder.current(entry):
                 yield then(partial(self._keep, item, earlier))
                 return
-        with opened(item, self.reading) as source:
-            answer = self._kind(source)(self.predictor, source, self.extras, folder.draft if folder else None)
+        with item.open(self.reading) as source:
+            self.predictor.notice(source)
+            writer = self._kind(source)(self.predictor, source, self.extras, folder.draft if folder else None)
             if folder:
-                folder.check_free(item.name + suffix for suffix in answer.suffixes.values())
-            yield then(partial(self._unfinished.enter_context, answer.open_files))
-            for step in answer.steps():
+                folder.check_free(item.name + suffix for suffix in writer.suffixes.values())
+            yield then(partial(self._unfinished.enter_context, writer.open_files))
+            for step in writer.steps():
                 yield step._replace(finish=partial(self._counted, step, source.size[0] * source.size[1]))
-        yield then(partial(self._conclude, item, answer, entry))
+        yield then(partial(self._conclude, item, writer, entry))
 
-    def _kind(self, source: Source) -> type[Answer]:
+    def _kind(self, source: ImageSource) -> type[Writer]:
         task = self.predictor.task
         if not task.dense and (needs_map(task.description, source) if self.patches is None else self.patches):
-            return PatchMap
-        return ANSWERS[task.name]
+            return PatchMapWriter
+        return WRITERS[task.output]
 
     def _counted(self, step: Step, pixels: int, outputs: list[Array]) -> None:
         step.finish(outputs)
@@ -152,13 +154,13 @@ class Job:
         self._record(item, entry, {}, kept=True)
         self.advance(1)
 
-    def _conclude(self, item: Item, answer: Answer, entry: Entry | None) -> None:
+    def _conclude(self, item: Item, writer: Writer, entry: Entry | None) -> None:
         self._unfinished.close()
-        entry = replace(entry or Entry(item.name, "", []), facts=answer.facts)
+        entry = replace(entry or Entry(item.name, "", []), facts=writer.facts)
         if self.folder:
-            drafts = {kind: (item.name + answer.suffixes[kind], draft) for kind, draft in answer.drafts.items()}
+            drafts = {kind: (item.name + writer.suffixes[kind], draft) for kind, draft in writer.drafts.items()}
             entry = self.folder.commit(entry, drafts)
-        self._record(item, entry, answer.arrays)
+        self._record(item, entry, writer.arrays)
 
     def _record(self, item: Item, entry: Entry, arrays: dict[str, Array], kept: bool = False) -> None:
         facts = dict(entry.facts)
@@ -179,9 +181,10 @@ def _content(path: Path) -> str:
     return " ".join(map(sha256, [path, *filter(Path.is_file, beside)]))
 
 
-def _array_content(item: Item) -> str:
-    array = np.asanyarray(item.array)
-    return f"{digest(np.ma.getdata(array), np.asarray(np.ma.getmask(array))):x} {array.dtype} {item.batch_range}"
+def _array_content(image: ArrayImage, reading: ReadOptions) -> str:
+    """The range stands for the rest of its batch."""
+    code = digest(np.ma.getdata(image.array), np.asarray(np.ma.getmask(image.array)))
+    return f"{code:x} {image.dtype} {ImageSource(image, reading).value_range}"
 
 
 def predict(
@@ -201,7 +204,7 @@ def predict(
     overwrite: bool = False,
     verbose: bool = False,
 ) -> Any:
-    """Run a model on images of any size, at its working scale, and answer at each image's own size.
+    """Run a model on images of any size, at its working scale, and predict at each image's own size.
 
     ```python
     mask = kc.predict(model, "scene.tif").mask
@@ -213,10 +216,10 @@ def predict(
         model: A Keras model, a zoo name, a run folder, a `.keras` file, or a `Network` such as a served model.
         inputs: A file, folder, glob pattern or array, or several. An array is HW, HWC or NHWC.
         out: A folder for the results. Large rasters are then written window by window, and a rerun carries on.
-        tile: The side, at working scale, of the part of each tile that is kept. It changes memory, not the answer.
+        tile: The side, at working scale, of the part of each tile that is kept. It changes memory, not the prediction.
         pixel_size: Metres per pixel, or text such as "30cm", "0.5um" or "40x". It overrides the files'.
         bands: The bands to use, counted from 1. By default those that the model was trained with, or all but alpha.
-        value_range: The values for black and white. By default those of training, or each image's own.
+        value_range: The values for black and white. By default the model's, for images that fit them.
         flips: Average over the image and its three mirror images.
         patches: Whether a classifier maps an image patch by patch. By default it does for slides and large rasters.
         probabilities: Keep a dense model's probabilities too.
@@ -235,29 +238,31 @@ def predict(
     wishes = {"probabilities": probabilities, "overlay": overlay, "geojson": geojson}
     if out is None and (overlay or geojson):
         raise InputError("`overlay` and `geojson` are files. Pass `out` to say where they go.")
-    if value_range is not None and not (len(value_range) == 2 and -inf < value_range[0] < value_range[1] < inf):
-        raise InputError(f"Expected `value_range` as (black, white) with black below white. Received: {value_range}")
     predictor = Predictor(model, tile, flips)
     if patches and predictor.task.dense:
         raise InputError(f"Only a classifier maps patches, and this model is for {predictor.task.name}.")
-    given = value_range and (float(value_range[0]), float(value_range[1]))
-    trained = predictor.task.description
-    trained.require_raw_images()
-    reading = Reading(predictor.channels, metres, tuple(bands or trained.bands or ()), given, trained.value_range)
+    description = predictor.task.description
+    description.require_raw_images()
+    reading = ReadOptions.for_model(
+        description, predictor.channels, bands=bands, value_range=value_range, pixel_size=metres
+    )
 
     folder = None
     if out is not None:
         settings = repr((__version__, fingerprint(predictor.network), reading, flips, patches))
-        folder = Folder(Path(out).expanduser(), hashlib.sha256(settings.encode()).hexdigest(), overwrite)
-    items = list_items(inputs, folder.holds_result if folder else lambda _: False)
+        folder = Folder(as_path("out", out), hashlib.sha256(settings.encode()).hexdigest(), overwrite)
+    listed = list_items(inputs, folder.holds_result if folder else lambda _: False)
+    items = list(dict.fromkeys(listed))
 
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
     bar = Progress(*columns, console=Console(stderr=True), transient=True, disable=not verbose, refresh_per_second=2)
     advance = partial(bar.advance, bar.add_task("predicting", total=len(items)))
-    job = Job(predictor, reading, [kind for kind, wanted in wishes.items() if wanted], patches, folder, advance)
+    job = PredictionJob(
+        predictor, reading, [kind for kind, wanted in wishes.items() if wanted], patches, folder, advance
+    )
     with bar, small_block_cache():
         job.run(items)
-    notes = assumptions(predictor.network)
+    notes = [*assumptions(predictor.network), *sorted(predictor.warnings)]
     if job.leftovers:
         notes.append(
             f"{out} also holds {len(job.leftovers):,} file(s) that an earlier job made with another model, other "
@@ -268,7 +273,7 @@ def predict(
             print(note, file=sys.stderr)
         else:
             warnings.warn(note, stacklevel=2)
-    results = list(job.results.values())
+    results = [job.results[item] for item in listed if item in job.results]
     if job.failures:
         raise FailedImagesError(results, list(job.failures.values()))
     return results[0] if is_single(inputs) and len(items) == 1 else results

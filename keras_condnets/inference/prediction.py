@@ -14,7 +14,7 @@ from keras_condnets.types import Array
 
 @dataclass(frozen=True, eq=False)
 class Prediction:
-    """The answer for one image. Where it was written to files, arrays are read from them when asked for.
+    """The prediction for one image. Where it was written to files, arrays are read from them when asked for.
 
     Attributes:
         name: What its files are called in the output folder, without their suffixes.

@@ -9,26 +9,25 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from keras_condnets import zoo
+from keras_condnets.data.images.source import ImageSource, from_pixels
 from keras_condnets.data.images.windows import (
-    REACH,
+    FILL_MARGIN,
     Reader,
     Window,
     area,
-    at_size,
-    filled,
+    fill_nodata,
     grown,
     has_nodata,
     hull,
-    resampled,
     size_of,
     whole,
     within,
 )
-from keras_condnets.errors import InputError
+from keras_condnets.errors import InputError, require_count
 from keras_condnets.inference.network import Network, as_network, bytes_per_pixel
 from keras_condnets.inference.tiling import Flip, Tiling, choose_tiling
 from keras_condnets.runtime import ahead
-from keras_condnets.tasks import TASKS
+from keras_condnets.tasks import TASKS, Task
 from keras_condnets.types import Array, Size
 
 BATCH_PIXELS = 2**18
@@ -49,7 +48,7 @@ Steps: TypeAlias = Generator[Step, None, None]
 
 
 def then(action: Callable[[], object], pixels: int = 0) -> Step:
-    """A step that only waits for its turn."""
+    """A step with no model input, which runs after the steps before it."""
 
     def finish(_: list[Array]) -> None:
         action()
@@ -94,7 +93,7 @@ def _grouped(steps: Iterable[Step]) -> Iterator[list[Step]]:
 
 
 def _outputs(network: Network, group: list[Step]) -> list[Array]:
-    """The output for each image of a group. Those of one shape share a batch: padding would change the answer."""
+    """The output for each image of a group. Those of one shape share a batch: padding would change the prediction."""
     images = [image for step in group for image in step.images]
     by_shape: dict[tuple[int, ...], list[int]] = {}
     for i, image in enumerate(images):
@@ -113,8 +112,11 @@ def _finish(group: list[Step], outputs: list[Array]) -> None:
         step.finish([next(remaining) for _ in step.images])
 
 
-COARSEST, FINEST = 8, 100
-"""How many times larger or smaller than the model's an image's pixels may be."""
+def working_image(task: Task, source: ImageSource) -> Array:
+    """A whole image as the task's model is given it. For a dense model, nodata is NaN until `fill_nodata` hides it."""
+    source = source.cropped(task.description.crop)
+    size = task.working_size(source.size, source.pixel_size if task.dense else None)
+    return source.at(size, nodata=task.dense)(whole(size))
 
 
 class Predictor:
@@ -133,13 +135,14 @@ class Predictor:
     """
 
     def __init__(self, model: zoo.ModelLike | Network, tile: int | None = None, flips: bool = False) -> None:
-        if tile is not None and not (isinstance(tile, int | np.integer) and tile >= 16):
-            raise InputError(f"`tile` must be a whole number of pixels, 16 or more. Received: {tile!r}")
+        if tile is not None:
+            require_count("tile", tile, most=2**20, least=16)
         self.network = as_network(model)
         self.task = TASKS[self.network.description.task](self.network.description)
         if not self.task.dense and self.task.classes < 2:
             raise InputError("Expected a classifier with a softmax over two or more classes. This one has one output.")
         self.channels = self.network.channels
+        self.warnings: set[str] = set()
         self._tile = tile
         self._flips: list[Flip] = [(), (0,), (1,), (0, 1)] if flips else [()]
 
@@ -147,23 +150,27 @@ class Predictor:
     def tiling(self) -> Tiling:
         return choose_tiling(self.task.description, self._tile, self._flips, bytes_per_pixel(self.network))
 
-    def probabilities(self, images: Iterable[tuple[Array, float | None]]) -> Iterator[Array]:
-        """For each HWC image in 0..255 and its metres per pixel, if known, the output at working scale, in order."""
+    def probabilities(self, images: Iterable[ImageSource | tuple[Array, float | None]]) -> Iterator[Array]:
+        """The output at working scale for each open image, or HWC pixels in 0..255 and their metres per pixel."""
         done: deque[Array] = deque()
-        steps = (step for image, pixel_size in images for step in self._steps(image, pixel_size, done.append))
+        steps = (step for image in images for step in self._steps(image, done.append))
         for _ in run(self.network, steps):
             while done:
                 yield done.popleft()
 
-    def check_scale(self, pixel_size: float | None) -> None:
-        """Refuse pixels so unlike the model's that resampling could only give nonsense."""
-        if not (wanted := self.task.description.pixel_size) or not pixel_size:
-            return
-        if (ratio := pixel_size / wanted) > COARSEST or ratio < 1 / FINEST:
-            raise InputError(
-                f"Its pixels of {pixel_size:.3g} m are {max(ratio, 1 / ratio):,.0f} times "
-                f"{'larger' if ratio > 1 else 'smaller'} than the {wanted:.3g} m that the model works at. The limit is "
-                f"{COARSEST if ratio > 1 else FINEST}. If their size is wrong, give the true one with --pixel-size."
+    def notice(self, source: ImageSource) -> None:
+        """Add to `warnings` what is known of the image that may spoil the prediction."""
+        known = self.task.description
+        if known.pixel_size and not known.image_size and not source.pixel_size:
+            self.warnings.add(
+                f"The model works at {known.pixel_size:.3g} m per pixel. Images that do not state their pixel size "
+                "were taken to be at that scale. If they are not, give their pixel size."
+            )
+        if known.sensors and source.extent and not (source.sensor or source.stated_range):
+            ranges = " or ".join(f"{sensor.black:g} to {sensor.white:g}" for sensor in known.sensors)
+            self.warnings.add(
+                f"The model was trained on values from {ranges}. Images that do not fit that were each scaled by a "
+                "range of their own. If they are from the same sensor, give that value range."
             )
 
     def classify(self, images: Iterable[Array], take: Callable[[Array], None]) -> Step:
@@ -188,9 +195,9 @@ class Predictor:
             if missing.all():
                 nothing = np.broadcast_to(np.float32(np.nan), (*size_of(wanted), self.task.classes))
                 return Step((), lambda _: take(nothing))
-            if (wider := grown(seen, REACH, size)) != seen:
+            if (wider := grown(seen, FILL_MARGIN, size)) != seen:
                 pixels, seen = read(wider), wider
-            pixels = filled(pixels)
+            pixels = fill_nodata(pixels)
 
         def finish(outputs: list[Array]) -> None:
             joined = self.tiling.join(cuts, outputs, wanted)
@@ -198,13 +205,13 @@ class Predictor:
 
         return Step([np.flip(pixels[within(window, seen)], flip) for window, flip in cuts], finish)
 
-    def _steps(self, image: Array, pixel_size: float | None, take: Callable[[Array], None]) -> Iterator[Step]:
-        size = self.task.working_size(image.shape[:2], pixel_size)
+    def _steps(self, image: ImageSource | tuple[Array, float | None], take: Callable[[Array], None]) -> Iterator[Step]:
+        self.notice(source := image if isinstance(image, ImageSource) else from_pixels(*image))
         if not self.task.dense:
-            yield self.classify([at_size(image, size)], lambda rows: take(rows[0]))
+            yield self.classify([working_image(self.task, source)], lambda rows: take(rows[0]))
             return
-        read = resampled(image.__getitem__, image.shape[:2], size)
-        self.check_scale(pixel_size)
+        size = self.task.working_size(source.size, source.pixel_size)
+        read = source.at(size)
         result, remaining = np.empty((*size, self.task.classes), np.float32), area(whole(size))
 
         def put(tile: Window, probabilities: Array) -> None:

@@ -1,4 +1,4 @@
-"""Which cuts of an image a dense model must see to answer for one window of it, and how their answers join."""
+"""Which cuts of an image a dense model must see to predict one window of it, and how their outputs join."""
 
 import math
 from abc import ABC, abstractmethod
@@ -33,7 +33,7 @@ class Cut(NamedTuple):
 
 @dataclass(frozen=True)
 class Tiling(ABC):
-    """Cuts are placed by the whole image, never by the window asked for, so the answer does not depend on `tile`."""
+    """Cuts are placed by the whole image, never by the window asked for, so no prediction depends on `tile`."""
 
     tile: int
     """The side of the part that is kept."""
@@ -61,7 +61,7 @@ class Tiling(ABC):
     def join(self, cuts: Sequence[Cut], outputs: Sequence[Array], wanted: Window) -> Array:
         """The probabilities in `wanted`, from the model's output for each of `cuts`."""
         if (found := outputs[0].shape[:2]) != (expected := size_of(cuts[0].window)):
-            raise InputError(f"Expected a model that answers at its input's size. For {expected} it gives {found}.")
+            raise InputError(f"Expected an output of the input's size. For {expected} the model gives {found}.")
         if len(cuts) == 1:
             return outputs[0][within(wanted, cuts[0].window)]
         total = np.zeros((*size_of(wanted), outputs[0].shape[-1]), np.float32)
@@ -77,7 +77,7 @@ class Tiling(ABC):
 
     @abstractmethod
     def _spans(self, start: int, stop: int, length: int) -> list[Span]:
-        """Along one axis of `length` pixels, the cuts that answer for `start:stop`."""
+        """Along one axis of `length` pixels, the cuts that cover `start:stop`."""
 
     def _weights(self, side: int) -> Array | None:
         """How much each position along a cut counts, unless all count alike."""
@@ -86,7 +86,7 @@ class Tiling(ABC):
 
 @dataclass(frozen=True)
 class Exact(Tiling):
-    """For a model of bounded reach: one cut that starts on its grid and holds all that the window's pixels see."""
+    """For a bounded receptive field: one cut that starts on the grid and holds all that the window's pixels see."""
 
     grid: int
     halo: int

@@ -4,17 +4,20 @@
 masks and a photograph's orientation, and allocates whatever size a header claims.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import tensorflow as tf
 
-from keras_condnets.data.images.intensity import LUMA, SENSOR_BITS, WIDENINGS
-from keras_condnets.data.images.picture import MIRRORED, TRANSPOSED
+from keras_condnets.data.images import intensity
+from keras_condnets.data.images.source import SURVEYED_PIXELS
+from keras_condnets.data.images.stored import MIRRORED, TRANSPOSED
+from keras_condnets.layers.sensor import SENSOR_BITS, Sensor
 from keras_condnets.serving.protocol import Manifest
 from keras_condnets.serving.refusals import only_if, within_limit
 from keras_condnets.types import Tensor
 
-EXIF_REACH = 2**17
+EXIF_BYTES = 2**17
 """Bytes from the start of a JPEG within which its EXIF block ends. The block itself has at most 2**16."""
 ORIENTATION_TAG = 0x0112
 BMP_BITFIELDS = 3
@@ -41,13 +44,15 @@ def decode(file: Tensor, manifest: Manifest) -> Tensor:
         message = f"The image has 8 bits, and the model was trained with white at {white:g}."
         samples = only_if(is_deep | (white <= 255), samples, message)
     else:
-        black, white = 0, tf.cond(is_deep, lambda: _sensor_white(samples), lambda: 255.0)
+        black, white = tf.cond(
+            is_deep, lambda: _deep_range(samples, manifest.description.sensors), lambda: (0.0, 255.0)
+        )
     pixels = tf.clip_by_value((samples - black) * (255 / (white - black)), 0, 255)
     if pixels.shape[-1] == manifest.channels:
         return pixels
     if manifest.channels == 3:
         return tf.repeat(pixels, 3, axis=-1)
-    luma = sum(pixels[..., band : band + 1] * weight for band, weight in enumerate(LUMA))
+    luma = sum(pixels[..., band : band + 1] * weight for band, weight in enumerate(intensity.LUMA))
     return tf.cond(is_deep | bool(value_range), lambda: tf.minimum(luma, 255), lambda: tf.round(luma))
 
 
@@ -89,7 +94,9 @@ def _samples(file: Tensor, max_pixels: int) -> tuple[Tensor, Tensor]:
 
         def through_palette() -> Tensor:
             colours = tf.reshape(_bytes_of(tf.strings.substr(content, 14 + bmp_header, _long(1024)), 1024), (256, 4))
-            return tf.gather(tf.cast(colours[:, 2::-1], "uint8"), tf.cast(tf.io.decode_bmp(content)[..., 0], "int32"))
+            return tf.gather(
+                tf.cast(tf.reverse(colours[:, :3], [1]), "uint8"), tf.cast(tf.io.decode_bmp(content)[..., 0], "int32")
+            )
 
         def direct() -> Tensor:
             # The decoder ignores the masks, and always swaps a pixel's first and third byte.
@@ -106,19 +113,62 @@ def _as_float(samples: Tensor) -> Tensor:
     return tf.cast(samples, "float32")
 
 
-def _sensor_white(samples: Tensor) -> Tensor:
-    """As in `data.full_scale`: the top of the smallest sensor depth that holds every sample, and a widened white."""
-    high, steps = tf.reduce_max(samples), tf.constant(WIDENINGS, "float32")
-    is_widened = (high > 255) & tf.stack([tf.reduce_all(samples % step == 0) for step in WIDENINGS])
-    least = tf.reduce_max(tf.where(is_widened, tf.maximum(255 * steps, high), high))
+def _deep_range(samples: Tensor, sensors: Sequence[Sensor]) -> tuple[Tensor, Tensor]:
+    """`ImageSource.value_range` for 16 bits: that of the first sensor which the image fits, or else its own."""
+    low, high, widening = _extent(samples)
     tops = tf.constant([2.0**bits - 1 for bits in SENSOR_BITS])
-    return tf.reduce_min(tf.where(tops >= least, tops, tops[-1]))
+    own = tf.reduce_min(tf.where(tops >= tf.maximum(high, 255 * widening), tops, tops[-1]))
+    black, white = tf.constant(0.0), own
+    for sensor in reversed(sensors):
+        width = sensor.white - sensor.black
+        within = (low >= sensor.black - intensity.TOLERANCE * width) & (
+            high <= sensor.white + intensity.TOLERANCE * width
+        )
+        fits = within & (
+            (own >= min(sensor.darkest, intensity.DARKEST * width)) | ((own == 255) & (not sensor.floating))
+        )
+        black, white = tf.where(fits, float(sensor.black), black), tf.where(fits, float(sensor.white), white)
+    return black, white
+
+
+def _extent(samples: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The `low`, `high` and `widening` of `intensity.Extent`, from a histogram of the strips that it looks at."""
+    solid, (height, width, channels) = intensity.SOLID, tf.unstack(tf.shape(samples))
+    step = solid * ((height * width + SURVEYED_PIXELS - 1) // SURVEYED_PIXELS)
+    samples = tf.boolean_mask(samples, tf.range(height) % step < solid)
+    pixels, levels = tf.shape(samples)[0] * width, tf.range(2**16)
+    strays = channels * tf.maximum(
+        pixels // intensity.STRAY_ONE_IN, tf.minimum(pixels // intensity.LEAST_PIXELS, intensity.FEWEST_STRAYS)
+    )
+    counts = tf.math.bincount(tf.cast(samples, "int32"), minlength=2**16, maxlength=2**16)
+
+    def trimmed(counts: Tensor, strays: Tensor) -> tuple[Tensor, Tensor]:
+        total = tf.reduce_sum(counts)
+        strays = tf.minimum(strays, (total - 1) // 2)
+        low, high = tf.unstack(tf.searchsorted(tf.cumsum(counts), [strays, total - 1 - strays], side="right"))
+        return low, high
+
+    least, most = trimmed(counts, 0)
+    rest = tf.where((levels == least) | (levels == most), 0, counts)
+    is_apart = (strays > 0) & (tf.reduce_sum(rest) > 0) & (most > 2 * trimmed(rest, strays)[1])
+    fill = tf.where(is_apart & tf.reduce_any(most == list(intensity.FILL_VALUES)), most, -1)
+    counts = tf.where(levels == fill, 0, counts)
+    low, high = trimmed(counts, strays)
+    # The zeros that complete the last blocks keep those from counting.
+    padding = [(0, -tf.shape(samples)[0] % solid), (0, -width % solid), (0, 0)]
+    measured = tf.pad(tf.where(samples == _as_float(fill), 0.0, samples), padding)
+    high = tf.maximum(high, tf.cast(-tf.reduce_min(tf.nn.max_pool2d(-measured[None], solid, solid, "VALID")), "int32"))
+    counts = tf.where(levels <= high, counts, 0)
+    allowed, factors = tf.minimum(strays, tf.reduce_sum(counts[1:]) // 2), tf.constant(intensity.WIDENINGS)
+    others = tf.reduce_sum(tf.where(levels % factors[:, None] == 0, 0, counts), axis=1)
+    widening = tf.reduce_max(tf.where((high > 255) & (high % factors == 0) & (others <= allowed), factors, 1))
+    return _as_float(low), _as_float(high), _as_float(widening)
 
 
 def _orientation(jpeg: Tensor) -> Tensor:
     """The EXIF orientation, or 0. The block is a small TIFF, whose first directory has entries of 12 bytes."""
     marker = b"Exif\0\0"
-    parts = tf.raw_ops.StringSplitV2(input=[tf.strings.substr(jpeg, 0, EXIF_REACH) + marker], sep=marker, maxsplit=1)
+    parts = tf.raw_ops.StringSplitV2(input=[tf.strings.substr(jpeg, 0, EXIF_BYTES) + marker], sep=marker, maxsplit=1)
     block = _bytes_of(parts.values[1], tf.strings.length(parts.values[1]) + 16)
     big_endian = block[0] == ord("M")
     directory = _number(block, 4, 4, big_endian)
@@ -145,7 +195,9 @@ def _number(content: Tensor, at: Tensor, size: int, big_endian: Any = False) -> 
     """The unsigned integer of `size` bytes at each position `at`. Past the end, the last byte stands in."""
     positions = tf.minimum(_long(at)[..., None] + list(range(size)), tf.size(content, "int64") - 1)
     weights = _long([256**i for i in range(size)])
-    return tf.reduce_sum(tf.gather(content, positions) * tf.where(big_endian, weights[::-1], weights), axis=-1)
+    return tf.reduce_sum(
+        tf.gather(content, positions) * tf.where(big_endian, tf.reverse(weights, [0]), weights), axis=-1
+    )
 
 
 def _long(value: Any) -> Tensor:

@@ -18,7 +18,7 @@ class Detection(Task):
 
     name = "detection"
     target = output = "points"
-    dense = True
+    dense = framed = True
     losses = ("cross_entropy",)
     rankings = ("f_score",)
 
@@ -38,7 +38,7 @@ class Detection(Task):
         return heat[..., None]
 
     def loss(self, name: str, targets: Tensor, probabilities: Tensor, class_weights: Tensor) -> Tensor:
-        counted = ops.cast(targets != IGNORE, "float32")
+        counted = ops.cast(targets < IGNORE, "float32")
         return losses.weighted_mean(keras.losses.binary_crossentropy(targets * counted, probabilities), counted[..., 0])
 
     def decide(self, probabilities: Tensor) -> Tensor:
@@ -86,6 +86,7 @@ class Detection(Task):
         return peaks[..., 0]
 
     def _points(self, heat: Array, threshold: float) -> Array:
+        heat = np.nan_to_num(heat)  # Nodata.
         y, x = np.nonzero(np.asarray(self._peaks(ops.convert_to_tensor(heat[None]), threshold))[0])
         return np.stack([x, y, heat[y, x, 0]], axis=1).astype(np.float32)
 

@@ -44,11 +44,11 @@ class Segmentation(Task):
         return choose_class(probabilities, self.description.threshold)
 
     def decode(self, probabilities: Array, size: Size) -> Array:
-        return np.asarray(self.decide(np.asarray(resample(probabilities, size))), np.uint8)
+        return np.asarray(self.decide(_at_size(probabilities, size)), np.uint8)
 
     def tally(self, probabilities: Array, target: Array, size: Size) -> Tally:
         counted = np.flatnonzero(target != IGNORE)
-        probabilities = np.asarray(resample(probabilities, size)).reshape(-1, self.classes).take(counted, axis=0)
+        probabilities = _at_size(probabilities, size).reshape(-1, self.classes).take(counted, axis=0)
         truth = target.take(counted).astype(np.intp)
         pairs = np.bincount(truth * self.classes + self.decide(probabilities), minlength=self.classes**2)
         tally = {"confusion": pairs.reshape(self.classes, -1), "reliability": metrics.reliability(probabilities, truth)}
@@ -82,3 +82,11 @@ class Segmentation(Task):
         false, true = np.cumsum(tallies["histogram"].sum(axis=0)[:, ::-1], axis=1)[:, ::-1]
         thresholds = 1 / (1 + np.exp(LOG_ODDS - np.arange(BINS) * (2 * LOG_ODDS / BINS)))
         return metrics.best_of(thresholds, 2 * true / (true + false + true[0]))
+
+
+def _at_size(probabilities: Array, size: Size) -> Array:
+    """Nodata is NaN, and adds nothing to its neighbours."""
+    if not np.isnan(probabilities.min()):
+        return np.asarray(resample(probabilities, size))
+    weighted = np.asarray(resample(np.nan_to_num(probabilities), size))
+    return np.asarray(weighted / np.maximum(weighted.sum(axis=-1, keepdims=True), 1e-30))

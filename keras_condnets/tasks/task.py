@@ -11,6 +11,8 @@ from keras_condnets.errors import InputError
 from keras_condnets.layers.described import Description, TaskName
 from keras_condnets.types import Array, Size, Tensor
 
+COARSEST, FINEST = 8, 100
+"""How many times larger or smaller than the model's an image's pixels may be."""
 SAME_SCALE = 0.02
 """Pixel sizes this close count as equal: resampling would blur more than the difference matters."""
 
@@ -19,6 +21,12 @@ def working_size(description: Description, size: Size, pixel_size: float | None 
     """The size to which an image of `size`, with `pixel_size` metres per pixel if known, is brought for the model."""
     if description.pixel_size and pixel_size and pixel_size > 0:
         zoom = pixel_size / description.pixel_size
+        if zoom > COARSEST or zoom < 1 / FINEST:
+            raise InputError(
+                f"Pixels of {pixel_size:.3g} m are {max(zoom, 1 / zoom):,.0f} times "
+                f"{'larger' if zoom > 1 else 'smaller'} than the {description.pixel_size:.3g} m of the model. "
+                f"The limit is {COARSEST if zoom > 1 else FINEST}. If that is wrong, give their size with --pixel-size."
+            )
         if abs(zoom - 1) <= SAME_SCALE:
             return size
         return max(1, round(size[0] * zoom)), max(1, round(size[1] * zoom))
@@ -47,6 +55,8 @@ Tally: TypeAlias = dict[str, Array]
 
 IGNORE = 255
 """The value of a mask or dense target at pixels that count for nothing."""
+OUTSIDE = IGNORE + 1
+"""In the target of a `framed` task, the value beyond the image's edge. It counts for nothing either."""
 
 
 class Task(ABC):
@@ -63,6 +73,8 @@ class Task(ABC):
     """The kind of prediction that it makes. Writers, reports and serving replies are keyed by it."""
     dense: ClassVar[bool]
     """Whether the output is a map. A dense model trains on crops, and a classifier on resized images."""
+    framed: ClassVar[bool] = False
+    """Whether the model sees a black frame around each image, so that training crops must cross the image's edge."""
     losses: ClassVar[tuple[str, ...]]
     """The losses on offer, the default first."""
     rankings: ClassVar[tuple[str, ...]]
@@ -126,6 +138,8 @@ def rows_of(tallies: Tally, rows: Array) -> Tally:
 
 def require_probabilities(output: Array, model: str = "The model") -> None:
     """Check one image's output. Logits, or a lone sigmoid for two classes, give answers that look real and are not."""
+    if output.ndim == 3 and not (output := output[~np.isnan(output[..., 0])][None]).size:  # It is all nodata.
+        return
     is_heat_map = output.ndim == 3 and output.shape[-1] == 1
     is_softmax = output.shape[-1] > 1 and np.allclose(output.sum(axis=-1), 1, atol=0.02)
     if not (output.min() >= 0 and output.max() <= 1.02 and (is_heat_map or is_softmax)):

@@ -12,10 +12,12 @@ import tensorflow as tf
 
 from keras_condnets import models
 from keras_condnets.data import Dataset
-from keras_condnets.data.images.windows import at_size
+from keras_condnets.data.images.windows import fill_nodata, has_nodata
+from keras_condnets.inference.predictor import working_image
 from keras_condnets.layers import AuxiliaryNetwork
 from keras_condnets.runtime import ahead
 from keras_condnets.tasks import IGNORE, Task, task_of
+from keras_condnets.tasks.task import OUTSIDE
 from keras_condnets.training.augment import Draws, add_neighbors, blank_like, restyle, thicken, warp, window_side
 from keras_condnets.training.metadata_trainer import encode_metadata
 from keras_condnets.training.plan import Plan, crops_per_example, working_sizes
@@ -45,7 +47,8 @@ class Sampler:
         labelled: bool = True,
         memory: int = MEMORY,
     ) -> None:
-        self.dataset, self.task, self.side, self.labelled = dataset, task, side, labelled
+        self.dataset = dataset.with_sensors(task.description.sensors)
+        self.task, self.side, self.labelled = task, side, labelled
         self.batch_size, self.steps_per_epoch, self.seed = batch_size, steps_per_epoch, seed
         self._sizes = working_sizes(dataset, task)
         self._pool_shares = np.prod(self._sizes, axis=1) * (4 * (dataset.channels + 1) / memory)
@@ -75,17 +78,19 @@ class Sampler:
         return np.reshape(order[picks[np.lexsort((random.random(wanted), pools))]], (-1, self.batch_size))
 
     def _read(self, row: int) -> tuple[Array, Array]:
-        image, working = self.dataset.image(row), self._sizes[row]
-        size = image.shape[:2]
-        target = self.task.encode(self.dataset.target(row), size, working) if self.labelled else np.zeros(())
-        return at_size(image, working), target
+        with self.dataset.open(row) as source:
+            image, size = working_image(self.task, source), source.size
+        target = self.task.encode(self.dataset.target(row), size, self._sizes[row]) if self.labelled else np.zeros(())
+        if self.labelled and has_nodata(image):
+            target[np.isnan(image[..., 0])] = IGNORE
+        return fill_nodata(image), target
 
     def _crop(self, image: Array, target: Array, place: Array) -> tuple[Array, Array, tuple[float, float]]:
         if not self.task.dense:
             return image, target, (0.5, 0.5)
         # A window may hang over the edge by its margin, or the pixels near an edge would never be in a crop.
         inside = self.task.description.input_size or self.side
-        if self.task.name == "detection":
+        if self.task.framed:
             # Objects that the edge cuts are the hardest to place, so on each axis a quarter of the crops straddle it.
             inside, place = inside // 3, np.clip((8 * place - 1) / 6, 0, 1 - 1e-9)
         margin = (self.side - inside) // 2
@@ -97,7 +102,9 @@ class Sampler:
             centre.append((start + self.side / 2) / length)
         image = np.pad(image[tuple(window)], [*padding, (0, 0)], "symmetric")
         if self.labelled:
-            target = np.pad(target[tuple(window)], [*padding, (0, 0)], constant_values=IGNORE)
+            target = np.pad(
+                target[tuple(window)], [*padding, (0, 0)], constant_values=OUTSIDE if self.task.framed else IGNORE
+            )
         return image, target, (centre[1], centre[0])
 
 
@@ -154,9 +161,9 @@ def batches(plan: Plan, model: keras.Model, first_step: int = 0) -> Generator[Ba
             batch["restyled"] = restyle(images, augment, draw)
         if augment.blank:
             batch = _with_blanks(batch, augment.blank, draw)
-        if task.name == "detection":  # Beyond an image's edge lies black, as in `PadToGrid`'s frame.
+        if task.framed:  # Beyond an image's edge lies black, as in `PadToGrid`'s frame.
             for view in batch.keys() & {"images", "restyled"}:
-                batch[view] = tf.where(maps == IGNORE, 0.0, batch[view])
+                batch[view] = tf.where(maps == OUTSIDE, 0.0, batch[view])
         if unlabelled:
             batch["unlabelled"], _ = warp(target_domain, None, side, augment, draw)
         return batch

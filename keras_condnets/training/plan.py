@@ -11,9 +11,11 @@ import numpy as np
 
 from keras_condnets import data, zoo
 from keras_condnets.data import Dataset, Splits
+from keras_condnets.data.dataset import sensors_of
 from keras_condnets.errors import InputError, unknown
 from keras_condnets.evaluation.provenance import with_metadata_domains
 from keras_condnets.layers import Description
+from keras_condnets.layers.sensor import Sensor
 from keras_condnets.models import ARCHITECTURES, describe
 from keras_condnets.tasks import TASKS, Task
 from keras_condnets.training.exposure import without_leaks
@@ -21,6 +23,9 @@ from keras_condnets.training.recipe import Augment, Recipe, Source, TestData, ex
 from keras_condnets.types import Array, Size
 
 FEWEST_EPOCHS, MOST_EPOCHS, ENOUGH_STEPS = 10, 200, 1500
+MAX_BATCH_PIXELS = 2**28
+WHOLE_IMAGE = 0.8
+"""The share of a model's `image_size` from which an image is taken to be a whole one, and not a patch."""
 T = TypeVar("T")
 _TESTS: WeakKeyDictionary[Dataset, dict[str, Dataset]] = WeakKeyDictionary()
 """The `[[test]]` tables that have been read for each dataset that someone still holds."""
@@ -113,7 +118,7 @@ def make_plan(recipe: Recipe, dataset: Dataset | None = None) -> Plan:
     tests = tuple(read[repr(test)] for test in recipe.test)
     splits = data.split(dataset, hold_out=wanted.hold_out, validation=wanted.validation, seed=wanted.split_seed)
     splits = without_leaks(recipe, splits, tests)
-    recipe, description = _settle_model(recipe, splits.train)
+    recipe, description = _settle_model(recipe, splits)
     recipe = _settle_training(recipe, TASKS[dataset.task](description), splits.train)
     unlabelled = None
     if wanted.unlabelled:
@@ -164,14 +169,20 @@ def read_test(test: TestData, class_names: tuple[str, ...], channels: int) -> Da
     return part if test.name is None else part.as_one_domain(test.name)
 
 
-def _settle_model(recipe: Recipe, train: Dataset) -> tuple[Recipe, Description]:
+def _settle_model(recipe: Recipe, splits: Splits) -> tuple[Recipe, Description]:
+    train = splits.train
+    sensors: tuple[Sensor, ...] = ()
     dense, table, wanted = TASKS[train.task].dense, train.table, recipe.model
     side = float(np.median(np.sqrt(table["height"] * table["width"])))
     defaults: dict[str, Any] = {"channels": train.channels, "conditional": bool(recipe.data.metadata)}
     if start := starting_model(recipe):
         known = describe(start)
         kept = ["input_size", "point_radius"] if dense else ["input_size"]
-        kept += ["image_size", "pixel_size"] if set(train.class_names) <= set(known.class_names) else []
+        if set(train.class_names) <= set(known.class_names):
+            # Images far below the model's size are patches of such images, and enlarging them would change their scale.
+            are_whole = table[["height", "width"]].max(axis=1).median() >= WHOLE_IMAGE * (known.image_size or 0)
+            kept += ["pixel_size", "image_size"] if are_whole else ["pixel_size"]
+        sensors = known.sensors
         defaults |= {key: value for key in kept if (value := getattr(known, key)) is not None}
         if not dense and known.input_size and wanted.input_size not in (None, known.input_size):
             raise InputError(f"{wanted.start} resizes to {known.input_size} px, which model.input_size cannot change.")
@@ -190,7 +201,8 @@ def _settle_model(recipe: Recipe, train: Dataset) -> tuple[Recipe, Description]:
     scale = recipe.model.model_dump(
         include={"input_size", "image_size", "pixel_size", "point_radius"}, exclude_none=True
     )
-    reading = recipe.data.model_dump(include={"bands", "value_range"})
+    reading = recipe.data.model_dump(include={"bands", "value_range", "crop"})
+    reading["sensors"] = sensors_of([train, splits.validation], sensors)
     appearance = recipe.data.appearance
     preprocessing = appearance.kind if appearance and appearance.is_preprocessing else None
     return recipe, Description(train.task, train.class_names, **scale, **reading, preprocessing=preprocessing)
@@ -203,6 +215,11 @@ def _settle_training(recipe: Recipe, task: Task, train: Dataset) -> Recipe:
     if wanted.metric not in (None, *task.rankings):
         raise unknown(f"{task.name} metric", wanted.metric, task.rankings)
     batch_size = wanted.batch_size or (8 if task.dense else 32)
+    if (pixels := batch_size * _settled(task.description.input_size) ** 2) > MAX_BATCH_PIXELS:
+        raise InputError(
+            f"A batch would have {pixels:,} pixels, and the limit is {MAX_BATCH_PIXELS:,}. "
+            "Lower training.batch_size or model.input_size."
+        )
     steps = wanted.steps_per_epoch or math.ceil(crops_per_example(working_sizes(train, task), task).sum() / batch_size)
     fine_tuning = start not in ARCHITECTURES and not recipe.model.freeze
     defaults = {

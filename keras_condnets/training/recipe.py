@@ -10,6 +10,7 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 
 from keras_condnets.config import Settings
 from keras_condnets.data import DataOptions
+from keras_condnets.data.images.intensity import MAX_CHANNELS
 from keras_condnets.errors import InputError
 from keras_condnets.models import ARCHITECTURES
 from keras_condnets.types import PathLike
@@ -41,6 +42,8 @@ def _as_names(value: object) -> object:
 
 Location: TypeAlias = Annotated[str, pydantic.BeforeValidator(_as_text), pydantic.AfterValidator(_anchored)]
 Names: TypeAlias = Annotated[tuple[str, ...], pydantic.BeforeValidator(_as_names)]
+Side: TypeAlias = Annotated[int, Field(gt=0, le=16_384)]
+Count: TypeAlias = Annotated[int, Field(gt=0, le=1_000_000)]
 Share: TypeAlias = Annotated[float, Field(ge=0, le=1)]
 
 
@@ -70,26 +73,26 @@ class TestData(Source):
 
 class Model(Settings):
     start: Location | None = Field(None, alias="from")
-    neighborhood: NonNegativeInt | None = None
+    neighborhood: int | None = Field(None, ge=0, le=63)
     parallel: bool | None = None
     normalization: Literal["batch", "group", "local", "none"] | None = None
     groups: PositiveInt | None = None
     conditional: bool | None = None
     modulate: Literal["all", "encoder", "decoder"] | None = None
     direct: bool | None = None
-    channels: PositiveInt | None = None
-    input_size: PositiveInt | None = None
-    image_size: PositiveInt | None = None
+    channels: int | None = Field(None, gt=0, le=MAX_CHANNELS)
+    input_size: Side | None = None
+    image_size: Side | None = None
     pixel_size: PositiveFloat | None = None
-    point_radius: PositiveInt | None = None
+    point_radius: int | None = Field(None, gt=0, le=256)
     freeze: bool = False
     options: dict[str, Any] = Field(default_factory=dict)
 
 
 class Training(Settings):
-    epochs: PositiveInt | None = None
-    steps_per_epoch: PositiveInt | None = None
-    batch_size: PositiveInt | None = None
+    epochs: Count | None = None
+    steps_per_epoch: Count | None = None
+    batch_size: Side | None = None
     optimizer: Literal["adamw", "sgd"] = "adamw"
     learning_rate: PositiveFloat | None = None
     pretrained_rate: Share = 0.1
@@ -131,7 +134,7 @@ class Recipe(Settings):
     """A key that is left out is chosen from the data and the task. A run's own `recipe.toml` has them all filled in."""
 
     format: Literal[1] = 1
-    seed: NonNegativeInt = 0
+    seed: int = Field(0, ge=0, lt=2**32)
     about: About = Field(default_factory=lambda: About())
     data: Data
     model: Model = Field(default_factory=lambda: Model.parse({}))

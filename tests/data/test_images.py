@@ -11,8 +11,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image
 
 from keras_condnets import data
-from keras_condnets.data.images.picture import read_samples
 from keras_condnets.errors import InputError
+from tests.files import pair
 
 pytestmark = pytest.mark.filterwarnings("ignore:Dataset has no geotransform")
 
@@ -109,10 +109,12 @@ def test_a_turned_tiff_keeps_its_deep_colour(tmp_path, save, noise, orientation)
 
 def test_a_mask_drawn_in_the_transparency_of_one_colour_is_not_all_foreground(save, noise):
     drawn = (noise((12, 16)) > 128) * np.uint8(255)
-    samples, _ = data.images.read_samples(save("a.png", np.dstack([np.full((12, 16, 3), 255, "u1"), drawn])))
-    assert_array_equal(samples[..., 0], drawn)
+    image = save("image.png", noise())
+    assert_array_equal(
+        pair(image, save("a.png", np.dstack([np.full((12, 16, 3), 255, "u1"), drawn]))).target(0), drawn > 0
+    )
     with pytest.raises(InputError, match="black on transparency"):
-        data.images.read_samples(save("b.png", np.dstack([np.zeros((12, 16, 3), "u1"), drawn])))
+        pair(image, save("b.png", np.dstack([np.zeros((12, 16, 3), "u1"), drawn])))
 
 
 def test_16_bit_colour_ppm_keeps_its_low_bits(tmp_path):
@@ -185,7 +187,7 @@ def test_near_infrared_tagged_as_alpha_is_kept(save_raster, noise):
 @pytest.mark.parametrize(("dtype", "nodata"), [("uint16", 65535), ("float32", -9999), ("float32", np.nan)])
 def test_windows_are_slices_of_the_whole_and_nodata_does_not_set_the_scale(save_raster, dtype, nodata):
     samples = np.random.default_rng(0).integers(0, 200, (40, 50, 3)).astype(dtype)
-    samples[-1, -1], samples[5:8, 5:8] = 4000, nodata
+    samples[-8:, -8:], samples[5:8, 5:8] = 4000, nodata
     path = save_raster("a.tif", samples, nodata=nodata)
     assert_allclose(data.read_image(path)[10:], samples[10:] / 4095 * 255, atol=1e-4)
     with data.open_raster(path) as raster:
@@ -213,7 +215,7 @@ def test_a_fluorescence_image_from_imagej_is_an_image_and_no_mask(tmp_path):
     with pytest.raises(InputError, match=r"got 2\. Choose which to use with `bands`"):
         data.read_image(path, channels=3)
     with pytest.raises(InputError, match="mask on one page"):
-        read_samples(path)
+        pair(path, path)
 
 
 def test_a_stack_is_read_by_page_and_never_as_its_first_page(save, noise):
@@ -244,7 +246,7 @@ def test_too_many_pixels_are_refused_from_the_header(save, noise):
         data.read_image(path)
 
 
-def test_finding_images_skips_litter_and_survives_a_loop(tmp_path, save):
+def test_finding_images_skips_hidden_files_and_survives_a_loop(tmp_path, save):
     for name in ["b/2.JPG", "a.png", "._a.png", ".DS_Store", "Thumbs.db", "__MACOSX/c.png", ".cache/d.png", "e.txt"]:
         save(name, "")
     (tmp_path / "b/up").symlink_to(tmp_path)

@@ -9,6 +9,7 @@ from PIL import Image
 import keras_condnets as kc
 from keras_condnets.inference import FailedImagesError, Prediction, predictor
 from keras_condnets.layers import Description
+from keras_condnets.layers.sensor import Sensor
 from tests.inference.stand_ins import blobs, classifier, save, save_raster, segmenter, visible
 
 
@@ -32,8 +33,23 @@ def test_one_image_gives_one_result_and_a_collection_a_list(images):
         result = kc.predict(classifier(), one)
         assert (type(result), result.label, result.probability) == (Prediction, "dark", pytest.approx(0.8))
     batch = np.stack([flat(51), flat(204)])
-    for several in ["in", "in/*", "**/*.*", [images[0], "in"], iter(images), batch, batch * 1.0, [images[0], batch[1]]]:
+    for several in ["in", "in/*", "**/*.*", iter(images), batch, batch * 1.0, [images[0], batch[1]]]:
         assert [result.label for result in kc.predict(classifier(), several)] == ["dark", "bright"]
+
+
+def test_results_line_up_with_inputs_that_repeat(images, tmp_path):
+    results = kc.predict(classifier(), [images[1], "in", images[1]], tmp_path / "out")
+    assert [result.label for result in results] == ["bright", "dark", "bright", "bright"]
+    assert len((tmp_path / "out/predictions.csv").read_text().splitlines()) == 3
+
+
+def test_a_model_says_when_it_cannot_tell_an_images_scale_or_range():
+    with pytest.warns(UserWarning, match="do not state their pixel size"):
+        kc.predict(classifier(pixel_size=0.5), flat(51))
+    network = classifier(sensors=[Sensor(0, 4095, floating=False, darkest=1023)])
+    assert kc.predict(network, flat(51).astype("u2") * 10).probabilities[1] == pytest.approx(510 / 4095)
+    with pytest.warns(UserWarning, match="from 0 to 4095"):
+        assert kc.predict(network, flat(51) / 255).probabilities[1] == pytest.approx(0.2)
 
 
 def test_a_dark_image_in_a_batch_of_floats_is_not_stretched():

@@ -38,7 +38,7 @@ def test_ground_control_points_are_kept(tmp_path):
 
 def test_sixteen_bits_are_scaled_once_for_the_image_and_bands_can_be_chosen(tmp_path):
     samples = np.dstack([blobs(80, 80), blobs(80, 80, seed=1)]).astype("uint16")
-    samples[0, 0] = 4095
+    samples[:4, :4] = 4095
     path = save_raster(tmp_path / "scene.tif", samples)
     result = kc.predict(segmenter(radius=0), path, tile=16, bands=[5, 2, 1], probabilities=True)
     np.testing.assert_allclose(result.probabilities[..., 1], samples[..., 4] / 4095, atol=1e-6)
@@ -77,7 +77,7 @@ def test_nodata_stays_nodata_and_does_not_darken_its_neighbours(tmp_path, kind, 
     np.testing.assert_allclose(result.probabilities[..., 1], np.where(hole, np.nan, 0.8), atol=1e-5)
 
 
-def test_the_answer_beside_nodata_does_not_depend_on_the_tile(tmp_path):
+def test_the_prediction_beside_nodata_does_not_depend_on_the_tile(tmp_path):
     hole = blobs(30, 30, seed=2)[..., 0].repeat(11, axis=0).repeat(11, axis=1) > 140
     path, network = with_hole("nodata", tmp_path, blobs(330, 330), hole), segmenter(radius=16, halo=16)
     small, large = (kc.predict(network, path, tile=tile, probabilities=True).probabilities for tile in (64, 512))

@@ -6,10 +6,13 @@ from functools import cache, partial
 import numpy as np
 import pytest
 import tensorflow as tf
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from PIL import ExifTags, Image
 from skimage import data
 
 import keras_condnets as kc
+from keras_condnets.layers.sensor import Sensor
 from keras_condnets.serving.decoding import decode
 from keras_condnets.serving.protocol import Manifest
 from tests.cpp_loader import run_in_cpp_loader
@@ -126,3 +129,20 @@ def test_a_server_refuses_what_is_too_large_or_unreadable_before_decoding_it(exp
     errors = run_in_cpp_loader(*requests, unscaled, return_errors=True)
     for error, message in zip(errors, [*cases.values(), "takes 1 to 8,388,608"], strict=True):
         assert message in str(error)
+
+
+@settings(max_examples=60)
+@given(
+    top=st.sampled_from([40, 200, 900, 4000, 4400, 30000]),
+    factor=st.sampled_from([1, 16, 257]),
+    patch=st.sampled_from([0, 1, 3, 8, 20]),
+    value=st.sampled_from([1234, 9999, 40001, 65535]),
+    sensors=st.sampled_from([(), (Sensor(0, 16383, False, 16383), Sensor(0, 4095, False, 1023))]),
+)
+def test_16_bits_get_the_range_that_predict_gives_them(tmp_path_factory, top, factor, patch, value, sensors):
+    samples = np.random.default_rng(top).integers(0, top, (22, 37, 3)) * (factor if top < 256 else 1)
+    samples[1 : 1 + patch, 2 : 2 + patch] = value
+    file = tf.io.encode_png(samples.astype(np.uint16)).numpy()
+    (path := tmp_path_factory.getbasetemp() / "deep.png").write_bytes(file)
+    with kc.data.open_image(path, kc.data.ReadOptions(sensors=sensors)) as image:
+        np.testing.assert_allclose(decoder(sensors=sensors)(file), image.read(), atol=1e-3)

@@ -9,8 +9,9 @@ from scipy import ndimage
 import keras_condnets as kc
 from keras_condnets.layers import Description
 from keras_condnets.tasks import IGNORE, TASKS
-from keras_condnets.training import Recipe, augment
-from keras_condnets.training.augment import Draws
+from keras_condnets.tasks.task import OUTSIDE
+from keras_condnets.training import Recipe
+from keras_condnets.training.augment import Draws, restyle, warp
 from keras_condnets.training.batches import Sampler, batches
 from keras_condnets.training.build import build_model
 from keras_condnets.training.plan import make_plan
@@ -45,8 +46,8 @@ def test_balanced_domains_are_drawn_equally(stripes):
 
 def test_data_too_large_for_memory_is_still_decoded_once_an_epoch(discs):
     dataset, reads = kc.data.load(discs / "masks.csv"), Counter()
-    read = dataset._pictures.read
-    counted = replace(dataset, _pictures=replace(dataset._pictures, read=lambda i: (reads.update([i]), read(i))[1]))
+    read = dataset._images.open
+    counted = replace(dataset, _images=replace(dataset._images, open=lambda i, s: (reads.update([i]), read(i, s))[1]))
     sampler = sampler_of(counted, 16, batch_size=4, steps_per_epoch=20, memory=3 * 40 * 52 * 8)
     for step in range(20):
         sampler.batch(step)
@@ -71,7 +72,7 @@ def test_masks_move_with_their_images(discs, input_size):
 def test_flips_give_all_eight_symmetries_without_blurring():
     image = np.random.default_rng(0).random((6, 6, 1), "float32")
     symmetries = np.stack([np.rot90(side, turns) for side in (image, image[::-1]) for turns in range(4)])
-    flipped, _ = augment.warp(tf.constant([image] * 64), None, 6, Augment(flip="all"), draws(64))
+    flipped, _ = warp(tf.constant([image] * 64), None, 6, Augment(flip="all"), draws(64))
     distances = np.abs(flipped.numpy()[:, None] - symmetries).max(axis=(2, 3, 4))
     assert distances.min(axis=1).max() < 1e-4
     assert set(distances.argmin(axis=1)) == set(range(8))
@@ -82,7 +83,7 @@ def test_warping_samples_an_affine_map_as_scipy_does(dense):
     size, side, augment = 21, 16, Augment(flip="all", rotate=180, zoom=0.5, shear=0.2, shift=0.2)
     texture = np.random.default_rng(0).random((size, size))
     images = tf.constant([np.stack([*np.mgrid[:size, :size], texture], -1)] * 6, "float32")
-    warped, maps = augment.warp(images, images if dense else None, side, augment, draws(6))
+    warped, maps = warp(images, images if dense else None, side, augment, draws(6))
     for i, image in enumerate(warped.numpy()):
         # The first two channels say where each pixel came from. Three pixels near the centre fix the whole map.
         corner, below, beside = image[8, 8, :2], image[9, 8, :2], image[8, 9, :2]
@@ -98,7 +99,7 @@ def test_warping_samples_an_affine_map_as_scipy_does(dense):
 
 def test_a_faded_image_keeps_its_mean_and_has_whole_levels():
     images = np.random.default_rng(0).uniform(0, 255, (32, 16, 16, 1)).astype("float32")
-    faded = augment.restyle(tf.constant(images), Augment(fade=1), draws(32)).numpy()
+    faded = restyle(tf.constant(images), Augment(fade=1), draws(32)).numpy()
     contrast = faded.std(axis=(1, 2, 3)) / images.std(axis=(1, 2, 3))
     assert 0.049 < contrast.min() < 0.1 < 0.5 < contrast.max() < 1.01
     np.testing.assert_allclose(faded.mean(axis=(1, 2, 3)), images.mean(axis=(1, 2, 3)), atol=0.1)
@@ -107,7 +108,7 @@ def test_a_faded_image_keeps_its_mean_and_has_whole_levels():
 
 def test_speckle_has_the_variance_of_counted_photons():
     images = np.repeat(np.float32([20, 40, 100]), 128)[None, :, None, None] + np.zeros((32, 1, 128, 3), "float32")
-    noise = augment.restyle(tf.constant(images), Augment(speckle=1), draws(32)).numpy() - images
+    noise = restyle(tf.constant(images), Augment(speckle=1), draws(32)).numpy() - images
     dark, dim, bright = (band.var(axis=(1, 2, 3)) for band in np.split(noise, 3, axis=1))
     np.testing.assert_allclose(dark, 0, atol=1e-6)
     np.testing.assert_allclose(bright / dim, 80 / 20, rtol=0.15)
@@ -120,7 +121,7 @@ def test_a_detector_is_shown_black_beyond_the_edge_whatever_the_style(discs):
     settings = {"data": {"source": discs / "points.csv"}, "model": {"input_size": 32}, "augment": {"invert": 0.5}}
     plan = make_plan(Recipe.parse(settings))
     batch = first_batch(plan)
-    beyond = batch["targets"] == IGNORE
+    beyond = batch["targets"] == OUTSIDE
     assert 0.02 < beyond.mean() < 0.6
     np.testing.assert_array_equal(batch["images"] == 0, beyond)
 
@@ -130,7 +131,7 @@ def test_a_detector_is_shown_black_beyond_the_edge_whatever_the_style(discs):
 def test_restyling_changes_each_image_by_itself_and_stays_in_range(key, channels):
     images = np.random.default_rng(0).uniform(0, 255, (8, 12, 12, channels)).astype("float32")
     others_black = images * (np.arange(8) < 4)[:, None, None, None].astype("float32")
-    changed, alone = (augment.restyle(tf.constant(x), Augment(**{key: 0.9}), draws(8)) for x in (images, others_black))
+    changed, alone = (restyle(tf.constant(x), Augment(**{key: 0.9}), draws(8)) for x in (images, others_black))
     assert 0 <= np.min(changed) <= np.max(changed) <= 255
     assert np.abs(changed - images).mean() > 1
     np.testing.assert_allclose(changed[:4], alone[:4], atol=1e-2)

@@ -1,19 +1,62 @@
-"""Where a raster's pixels lie on the Earth, and how large they really are."""
+"""How large an image's pixels are, and where they lie on the Earth."""
 
+import math
+import re
+import unicodedata
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from keras_condnets.data.images.raster import Raster, gdal_errors
 from keras_condnets.errors import InputError
 from keras_condnets.types import Array
+
+Raster: TypeAlias = Any
+"""An open rasterio dataset."""
 
 WGS84 = "EPSG:4326"
 _OUTSIDE = "Its coordinates lie outside the area of its CRS"
 _EQUATORIAL_RADIUS = 6_378_137.0
 _ECCENTRICITY_SQUARED = 0.00669437999014
+_METRES = {
+    **dict.fromkeys(("", "m", "meter", "meters", "metre", "metres"), 1.0),
+    **dict.fromkeys(("um", "\N{GREEK SMALL LETTER MU}m", "micron", "microns", "mpp"), 1e-6),
+    **{"km": 1e3, "cm": 1e-2, "mm": 1e-3, "nm": 1e-9, "ft": 0.3048, "in": 0.0254},
+}
+_MAGNIFICATION = ("x", "\N{MULTIPLICATION SIGN}")
+_METRES_AT_1X = 1e-5  # Slide scanners call 0.25 um per pixel "40x", and 0.5 um "20x".
+_SIZE = re.compile(r"(?P<number>[\d.,]+(?:e[-+]?\d+)?)\s*(?P<unit>[^\s/]*)\s*(?:(?:/|per)\s*(?:px|pixel))?")
+
+
+def parse_pixel_size(text: str | float) -> float:
+    """The side of a pixel in metres, from a number of metres, a length with its unit, or a slide's magnification.
+
+    >>> parse_pixel_size("30cm"), parse_pixel_size("0.5 um"), parse_pixel_size("40x")
+    (0.3, 5e-07, 2.5e-07)
+    """
+    match = _SIZE.fullmatch(unicodedata.normalize("NFKC", str(text)).strip().lower())
+    try:
+        number, unit = (float(match["number"].replace(",", ".")), match["unit"]) if match else (math.nan, "")
+        metres = _METRES_AT_1X / number if unit in _MAGNIFICATION else number * _METRES[unit]
+    except (ValueError, KeyError, ZeroDivisionError):
+        metres = math.nan
+    if not 0 < metres < math.inf:
+        raise InputError(f"Expected a pixel size such as 0.3 (metres), 30cm, 0.5um or 40x, got {text!r}.")
+    return float(f"{metres:.12g}")
+
+
+@contextmanager
+def gdal_errors(summary: str) -> Iterator[None]:
+    """Turn the errors that rasterio passes on from GDAL, whose classes it keeps private, into an `InputError`."""
+    try:
+        yield
+    except Exception as error:
+        if type(error).__module__.startswith("rasterio") and not isinstance(error, OSError | ValueError):
+            raise InputError(f"{summary}: {error}") from error
+        raise
 
 
 def earth_centred(latitude: ArrayLike, longitude: ArrayLike) -> Array:

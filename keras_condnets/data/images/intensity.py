@@ -1,74 +1,166 @@
-"""The rules that bring any array of samples to pixels: height x width x channels, on the 0..255 scale."""
+"""How stored values become pixels in 0..255: which value is black, which is white, and how channels convert."""
 
-from typing import Any, TypeAlias
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import NamedTuple, Self
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from keras_condnets.errors import InputError
+from keras_condnets.layers.sensor import Sensor, ValueRange, nominal_range
 from keras_condnets.types import Array
 
-ValueRange: TypeAlias = tuple[float, float]
-
 MAX_CHANNELS = 16
-SENSOR_BITS = (8, 10, 11, 12, 14, 16)
+LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 WIDENINGS = (16, 256, 257)
 """The factors by which programs turn 8 bits into 12 or 16."""
-OVERSHOOTS = ((1.0, 2), (255.0, 281))
-"""Whites of float images, each with the value below which reflectances and resampled images overshoot it."""
-LUMA = np.array([0.299, 0.587, 0.114], np.float32)
+STRAY_ONE_IN, FEWEST_STRAYS, LEAST_PIXELS = 500, 9, 64
+"""One pixel in 500 may be a stray. A small image may have nine, but no more than one in 64."""
+SOLID = 4
+"""Bright pixels that fill a block of this side are an object and no strays, however rare they are."""
+FILL_VALUES = (999, 9999, 32767, 65535)
+"""Positive values that mark missing data, as do longer runs of nines and anything above a billion."""
+TOLERANCE, DARKEST = 1 / 8, 1 / 8
+"""As shares of a sensor's range: how far an image may exceed it, and how narrow the image's own range may be."""
 
 
-def full_scale(samples: Array) -> ValueRange:
-    """The two values that stand for black and white in an image with these samples.
+class Extent(NamedTuple):
+    """The lowest and highest value of an image, not counting nodata, stray pixels and undeclared fill values."""
 
-    White is the top of the smallest common sensor depth that holds every sample, or 1 for floats in 0..1. So nothing
-    is clipped, and a nearly empty image is not stretched into noise. An 8-bit picture that was widened gets its own
-    white back, however dark it is.
+    low: float
+    high: float
+    dtype: np.dtype[np.generic]
+    widening: int = 1
+    """The factor by which an 8-bit original seems to have been multiplied."""
+    dimmest: float = np.inf
+    """For a batch of images, the highest value of the darkest one."""
 
-    >>> full_scale(np.array([96, 3900], np.uint16))
-    (0.0, 4095.0)
+    @classmethod
+    def of(cls, samples: Array, measured: Array) -> Self:
+        """Of HWC samples. `measured` has their shape, and is false at nodata."""
+        pixels = np.count_nonzero(measured) // samples.shape[-1]
+        strays = samples.shape[-1] * max(pixels // STRAY_ONE_IN, min(pixels // LEAST_PIXELS, FEWEST_STRAYS))
+        for fill in _fill_values(samples[measured], strays) if strays else ():
+            measured = measured & (samples != fill)
+        values = samples[measured]
+        low, high = _trimmed(values, strays)
+        high = max(high, _brightest_block(np.where(measured, samples, samples.dtype.type(low))))
+        return cls(low, high, samples.dtype, _widening(values[values <= high], high, strays))
+
+    @classmethod
+    def exact(cls, values: Array) -> Self:
+        """With every one of these finite values counted, so that scaling by its range clips nothing."""
+        low, high = _trimmed(values, 0)
+        return cls(low, high, values.dtype, _widening(values, high, 0))
+
+    @property
+    def floating(self) -> bool:
+        return self.dtype.kind == "f"
+
+    @property
+    def range(self) -> ValueRange:
+        """The image's own black and white. A widened 8-bit picture gets its white back, however dark it is."""
+        return nominal_range(self.low, max(self.high, 255 * self.widening * (self.widening > 1)), self.floating)
+
+    def fits(self, sensor: Sensor) -> bool:
+        """Whether the image lies within the sensor's range, and is not so dark that it must be of another depth."""
+        width, (black, white) = sensor.white - sensor.black, self.range
+        if self.low < sensor.black - TOLERANCE * width or self.high > sensor.white + TOLERANCE * width:
+            return False
+        # Beside an integer sensor, small floats are in other units, and 16 bits that hold so little are an empty field.
+        if not sensor.floating and white < 2**9 and (self.floating or self.dtype.itemsize == 2):
+            return not self.floating
+        return white - black >= min(sensor.darkest, DARKEST * width)
+
+
+def _trimmed(values: Array, strays: int) -> tuple[float, float]:
+    """The lowest and highest of `values`, without so many at each end."""
+    if not values.size:
+        return 0.0, 0.0
+    if not (strays := min(strays, (values.size - 1) // 2)):
+        return float(values.min()), float(values.max())
+    low, high = np.sort(values)[[strays, -1 - strays]]  # NumPy's vectorised sort is faster than its partition.
+    return float(low), float(high)
+
+
+def _fill_values(values: Array, strays: int) -> list[float]:
+    """The lowest value if it is negative, and the highest if it is a customary one, where a gap sets them apart."""
+    least, most = _trimmed(values, 0)
+    is_customary = most in FILL_VALUES or most > 1e9 or re.fullmatch(r"9{3,}(\.9+)?", f"{most:.7g}")
+    if least >= 0 and not is_customary:
+        return []
+    rest = values[(values != least) & ((values != most) | (not is_customary))]
+    low, high = _trimmed(rest, strays)
+    span = high - min(low, 0)
+    below = least < 0 and low < high and low - least > span / 16
+    return [least] * below + [most] * bool(is_customary and rest.size and most - high > span)
+
+
+def _brightest_block(samples: Array) -> float:
+    rows, columns = (side // SOLID for side in samples.shape[:2])
+    if not rows or not columns:
+        return -np.inf
+    strips = samples[: rows * SOLID, : columns * SOLID].reshape(rows, SOLID, -1).min(axis=1)
+    return float(strips.reshape(rows * columns, SOLID, -1).min(axis=1).max())
+
+
+def _widening(values: Array, high: float, strays: int) -> int:
+    """The highest value rules out most factors with no pass over the others. Up to 255, it may have 8 bits as it is."""
+    factors = [factor for factor in WIDENINGS if high > 255 and values.dtype.kind != "f" and high % factor == 0]
+    allowed = min(strays, int(np.count_nonzero(values)) // 2) if factors else 0
+    return max((factor for factor in factors if np.count_nonzero(values % factor) <= allowed), default=1)
+
+
+def find_sensors(
+    extents: Iterable[Extent | None], domains: Iterable[str], known: Sequence[Sensor] = ()
+) -> tuple[Sensor, ...]:
+    """One range for the images of each domain, shared by the domains that fit it. `known` ranges are kept.
+
+    An image takes the first that it fits, so the widest comes first. `None` stands for an image that needs no range.
     """
-    floating = samples.dtype.kind == "f"
-    if floating:
-        samples = samples[np.isfinite(samples)]
-    low, high = (float(samples.min()), float(samples.max())) if samples.size else (0.0, 0.0)
-    if low < 0:
-        return low, max(high, low + (1 if floating else 255))
-    for white, limit in OVERSHOOTS if floating else ():
-        if high < limit:
-            return 0.0, max(high, white)
-    steps = [] if floating else _possible_widenings(high)
-    widened = [255 * step for step in steps if not (samples % step).any()]
-    return 0.0, next((2.0**bits - 1 for bits in SENSOR_BITS if max([high, *widened]) <= 2**bits - 1), high)
+    groups = defaultdict(list)
+    for extent, domain in zip(extents, domains, strict=True):
+        if extent and extent.widening < 256:
+            groups[domain, extent.floating].append(extent)
+    sensors = list(known)
+    for pooled, sensor in sorted(map(_pooled, groups.values()), key=lambda pair: pair[1].black - pair[1].white):
+        if (i := next((i for i, wider in enumerate(sensors) if pooled.fits(wider)), None)) is None:
+            sensors.append(sensor)
+        else:
+            sensors[i] = replace(sensors[i], darkest=min(sensors[i].darkest, sensor.darkest))
+    return tuple(sorted(sensors, key=lambda sensor: sensor.black - sensor.white))
 
 
-def deciding_samples(samples: Array) -> list[Any]:
-    """The few of these finite samples that `full_scale` goes by, so that a raster can be scaled window by window."""
-    low, high = samples.min(), samples.max()
-    steps = _possible_widenings(float(high))
-    return [low, high, *(samples.flat[(samples % step).argmax()] for step in steps)]
+def _pooled(extents: list[Extent]) -> tuple[Extent, Sensor]:
+    """The extent of images from one sensor, and its range. One file in fifty may be of a far greater depth."""
+    widths = np.array([white - black for black, white in (extent.range for extent in extents)])
+    usual = np.sort(widths)[-1 - len(widths) // 50]
+    extents = [extent for extent, width in zip(extents, widths, strict=True) if width <= 8 * usual]
+    lows, highs, dtypes, widenings, _ = zip(*extents, strict=True)
+    pooled = Extent(min(lows), max(highs), dtypes[0], min(widenings))
+    black, white = pooled.range
+    if pooled.floating and not black and pooled.high < 32:  # If no image comes near 255, that is not their white.
+        white = max(1.0, pooled.high)
+    own = [x._replace(high=min(x.high, x.dimmest)).range for x in extents if x.high > x.low]
+    # Among floats that do come near 255, those within 0..1 were saved in other units.
+    floor = 2 if pooled.floating and white < 2**9 and pooled.high > 128 else 0
+    darkest = min((high - low for low, high in own if high - low >= floor), default=white - black)
+    return pooled, Sensor(black, white, pooled.floating, darkest)
 
 
-def _possible_widenings(high: float) -> list[int]:
-    """The largest sample rules most out, with no pass over the others. Up to 255 it may be of 8 bits as it is."""
-    return [step for step in WIDENINGS if high > 255 and high % step == 0]
-
-
-def rescale(samples: Array, value_range: ValueRange | None = None) -> Array:
-    """Map `value_range` (by default `full_scale`) onto 0..255. 8-bit samples stay uint8; the rest become float32."""
+def rescale(samples: Array, value_range: ValueRange | None) -> Array:
+    """Map `value_range` onto 0..255. Without it, the samples have 8 bits and stay uint8. Others become float32."""
     if samples.dtype == bool:
         return samples.astype(np.uint8) * np.uint8(255)
-    if samples.dtype.kind not in "uif":
-        raise InputError(f"Expected pixels that are real numbers, got {samples.dtype}.")
-    if samples.dtype == np.uint8 and value_range is None:
+    if value_range is None:
         return samples
-    black, white = value_range or full_scale(samples)
-    if not -np.inf < black < white < np.inf:
-        raise InputError(f"Expected value_range as (black, white) with black below white, got {value_range}.")
+    black, white = value_range
     scaled = samples.astype(np.result_type(samples.dtype, np.float32))
-    scaled -= black
-    scaled *= 255 / (white - black)
+    with np.errstate(over="ignore", invalid="ignore"):  # Fill values lie at the very end of a type's range.
+        scaled -= black
+        scaled *= 255 / (white - black)
     return np.asarray(np.nan_to_num(scaled, copy=False).clip(0, 255, out=scaled), np.float32)
 
 
@@ -91,22 +183,3 @@ def adapt_channels(pixels: Array, channels: int | None) -> Array:
     # Not a matrix product, whose rounding depends on the shape: a window must give what the whole image gives.
     luma = sum(pixels[..., [band]] * weight for band, weight in enumerate(LUMA))
     return np.asarray(np.rint(luma) if pixels.dtype == np.uint8 else np.minimum(luma, 255), pixels.dtype)
-
-
-def band_indices(bands: tuple[int, ...], count: int) -> list[int]:
-    """Zero-based positions of the user's one-based `bands`, in an image that has `count`."""
-    if not bands or not all(1 <= band <= count for band in bands):
-        raise InputError(f"Expected bands from 1 to {count}, got {list(bands)}.")
-    return [band - 1 for band in bands]
-
-
-def as_pixels(array: ArrayLike, *, channels: int | None = None, value_range: ValueRange | None = None) -> Array:
-    """An HW or HWC array as HWC pixels in 0..255, by the rules that `read_image` applies to a file.
-
-    >>> as_pixels(np.full((2, 2), 0.5), channels=3)[0, 0]
-    array([127.5, 127.5, 127.5], dtype=float32)
-    """
-    samples = np.asarray(array)
-    if samples.ndim not in (2, 3) or not samples.size:
-        raise InputError(f"Expected an image of shape (height, width[, channels]), got {samples.shape}.")
-    return adapt_channels(rescale(np.atleast_3d(samples), value_range), channels)

@@ -147,12 +147,12 @@ def _filtered(values: Array, rows: Any, columns: Any) -> Array:
 
 DEPTH = 64
 """How many pixels into the nodata the image is continued. Beyond that it is grey."""
-REACH = 2 * DEPTH
+FILL_MARGIN = 2 * DEPTH
 """The margin with which a window is filled as the whole image would be."""
 GREY = 128
 
 
-def filled(pixels: Array) -> Array:
+def fill_nodata(pixels: Array) -> Array:
     """`pixels`, with the image mirrored into its NaN areas, so that colour and texture carry on across their border."""
     if not has_nodata(pixels):
         return pixels

@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from keras_condnets.data.columns import SPLITS, assign_roles, column_key
-from keras_condnets.data.images.intensity import band_indices, check_channels, rescale
+from keras_condnets.data.images.stored import ArrayImage
 from keras_condnets.data.listing import Listing, Problems
 from keras_condnets.data.options import DataOptions
 from keras_condnets.errors import InputError, naming
@@ -77,12 +77,6 @@ def _part(arrays: Mapping[str, Array], options: DataOptions) -> tuple[pd.DataFra
     if "label" in arrays:
         arrays["label"] = _labels(arrays["label"], class_names)
     stacks: dict[str, Array] = {role: arrays.pop(role) for role in ("image", "mask", "fov") if role in arrays}
-    images = stacks["image"].reshape(*stacks["image"].shape[:3], -1)
-    if options.bands:
-        images = images[..., band_indices(options.bands, images.shape[-1])]
-    check_channels(images.shape[-1], None)
-    # One scale for the stack: it was saved in one go, and a dark image in it is only dark.
-    stacks["image"] = rescale(images, options.value_range)
     columns = {name: _as_text(array) for name, array in arrays.items() if array.shape == (count,)}
     return pd.DataFrame(columns | dict.fromkeys(stacks, np.arange(count).astype(str))), stacks
 
@@ -103,7 +97,7 @@ def _labels(labels: Array, class_names: Array | None) -> Array:
 def list_arrays(name: str, parts: Sequence[tuple[str, Mapping[str, Array]]], options: DataOptions) -> Listing:
     """List `(split, arrays)` parts, whose arrays are named as a manifest's columns are. The split can be ""."""
     tables: list[pd.DataFrame] = []
-    stacks: defaultdict[str, list[Array]] = defaultdict(list)
+    stacks: defaultdict[str, list[Array | ArrayImage]] = defaultdict(list)
     for split, arrays in parts:
         table, content = _part(arrays, options)
         if split and "split" not in table and "split" not in options.columns:
@@ -116,12 +110,12 @@ def list_arrays(name: str, parts: Sequence[tuple[str, Mapping[str, Array]]], opt
         for role, stack in content.items():
             stack = stack.view()
             stack.flags.writeable = False  # `Dataset.image` hands out views of it.
-            stacks[role] += list(stack)
+            stacks[role] += ArrayImage.split(stack) if role == "image" else list(stack)
     return Listing(name, pd.concat(tables, ignore_index=True).fillna(""), Problems(name, "example"), arrays=stacks)
 
 
-def list_archives(name: str, paths: Sequence[Path], options: DataOptions) -> Listing:
-    """List `.npz` files. Arrays named like `x_train`, or several files named like `train.npz`, give the splits."""
+def list_archives(name: str, paths: Sequence[Path], options: DataOptions, named_splits: bool = False) -> Listing:
+    """List `.npz` files. Arrays like `x_train` give the splits, and with `named_splits` so do files like `test.npz`."""
     parts = []
     for path in paths:
         by_split: defaultdict[str, dict[str, Array]] = defaultdict(dict)
@@ -129,7 +123,7 @@ def list_archives(name: str, paths: Sequence[Path], options: DataOptions) -> Lis
             role, split = _without_split(key)
             by_split[split][role] = array
         shared = by_split.pop("", {})
-        file_split = _without_split(path.stem)[1] if len(paths) > 1 else ""
+        file_split = _without_split(path.stem)[1] if named_splits else ""
         parts += [(split, shared | arrays) for split, arrays in by_split.items()] or [(file_split, shared)]
     parts.sort(key=lambda part: list(SPLITS).index(part[0]))
     with naming(paths[0] if len(paths) == 1 else paths[0].parent):

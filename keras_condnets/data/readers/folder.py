@@ -8,7 +8,8 @@ from pathlib import Path, PurePosixPath
 import pandas as pd
 
 from keras_condnets.data.columns import SPLITS, column_key, text_key
-from keras_condnets.data.images.picture import IMAGE_SUFFIXES, find_files, relative_names
+from keras_condnets.data.files import find_files, relative_names
+from keras_condnets.data.images.source import IMAGE_SUFFIXES
 from keras_condnets.data.listing import Listing, Problems
 from keras_condnets.data.options import DataOptions
 from keras_condnets.errors import InputError, unknown
@@ -141,7 +142,7 @@ def _in_sibling_folders(
     files: list[PurePosixPath], roles: dict[str, str], options: DataOptions, problems: Problems
 ) -> list[_Row]:
     # Files are paired among those whose folders agree, once the folder that gives the role is taken out.
-    shelves: dict[tuple[str, ...], dict[str, list[PurePosixPath]]] = defaultdict(lambda: defaultdict(list))
+    groups: dict[tuple[str, ...], dict[str, list[PurePosixPath]]] = defaultdict(lambda: defaultdict(list))
     for file in files:
         level = max((i for i, part in enumerate(file.parts[:-1]) if part in roles), default=None)
         if level is not None:
@@ -149,16 +150,16 @@ def _in_sibling_folders(
             split = [word for word in column_key(name).split("_") if word and word in SPLITS]  # As in train_images.
             wanted = role != "mask" or text_key(file.stem).endswith(text_key(options.mask_suffix or ""))
             if wanted and (role != "image" or file.suffix.lower() in IMAGE_SUFFIXES):
-                shelves[(*file.parts[:level], *split, *file.parts[level + 1 : -1])][role].append(file)
+                groups[(*file.parts[:level], *split, *file.parts[level + 1 : -1])][role].append(file)
 
-    if _holds_instances(shelves):
-        return [{"image": str(s["image"][0]), "points": str(s["mask"][0].parent)} for s in shelves.values()]
+    if _holds_instances(groups):
+        return [{"image": str(s["image"][0]), "points": str(s["mask"][0].parent)} for s in groups.values()]
     rows: list[_Row] = []
     folders = []
-    for place, shelf in shelves.items():
-        found = {image: {"image": str(image)} for image in shelf["image"]}
+    for place, group in groups.items():
+        found = {image: {"image": str(image)} for image in group["image"]}
         for role in sorted(set(roles.values()) - {"image"}):
-            for image, partners in _pair(shelf["image"], shelf[role]).items():
+            for image, partners in _pair(group["image"], group[role]).items():
                 if image is None:
                     problems.add_all(f"Files whose name fits no single image, among the {role} files", partners, str)
                     continue
@@ -172,10 +173,10 @@ def _in_sibling_folders(
     return _with_folders(rows, folders, ("domain",) if len(set(folders)) < len(rows) else ())
 
 
-def _holds_instances(shelves: Mapping[tuple[str, ...], Mapping[str, list[PurePosixPath]]]) -> bool:
+def _holds_instances(groups: Mapping[tuple[str, ...], Mapping[str, list[PurePosixPath]]]) -> bool:
     """Whether each image has a folder of its own, with a mask for each object: the layout of DSB 2018."""
-    alone = all(len(shelf["image"]) == 1 and shelf["mask"] for shelf in shelves.values())
-    return alone and len(shelves) > 1 and any(len(shelf["mask"]) > 2 for shelf in shelves.values())
+    alone = all(len(group["image"]) == 1 and group["mask"] for group in groups.values())
+    return alone and len(groups) > 1 and any(len(group["mask"]) > 2 for group in groups.values())
 
 
 def _suffixes(images: list[PurePosixPath]) -> dict[PurePosixPath, tuple[str, str]]:

@@ -10,7 +10,7 @@ from typing import TextIO
 import pandas as pd
 
 from keras_condnets.data.columns import NEVER_NUMERIC, ROLES, TARGET_ROLES, assign_roles, candidates, column_key
-from keras_condnets.data.images.picture import IMAGE_SUFFIXES
+from keras_condnets.data.images.source import IMAGE_SUFFIXES
 from keras_condnets.data.listing import Listing, Problems
 from keras_condnets.data.options import DataOptions
 from keras_condnets.errors import InputError, naming

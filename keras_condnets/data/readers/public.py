@@ -12,7 +12,8 @@ import pandas as pd
 from PIL import Image
 
 from keras_condnets.data.columns import TARGET_ROLES
-from keras_condnets.data.images.picture import IMAGE_SUFFIXES, find_files, is_litter, read_image, relative_names
+from keras_condnets.data.files import find_files, is_hidden, relative_names
+from keras_condnets.data.images.source import IMAGE_SUFFIXES, read_image
 from keras_condnets.data.listing import Listing, OnDemand, Problems, with_roles
 from keras_condnets.data.options import DataOptions
 from keras_condnets.data.readers.manifest import list_manifest
@@ -75,7 +76,7 @@ class Layout:
 
 def _entries(folder: Path) -> list[os.DirEntry[str]]:
     with naming(folder):
-        return [entry for entry in os.scandir(folder) if not is_litter(entry.name)] if folder.is_dir() else []
+        return [entry for entry in os.scandir(folder) if not is_hidden(entry.name)] if folder.is_dir() else []
 
 
 def _holds(folder: Path, levels: list[str]) -> bool:
@@ -94,11 +95,11 @@ def pair_files(root: Path, patterns: Mapping[str, str], unused: str = "") -> Lis
     unpacked = set(names)
     names = [name for name in names if not (name.endswith(".gz") and name[:-3] in unpacked)]
     rows: dict[str, dict[str, str]] = {}
-    strangers = set(names)
+    unmatched = set(names)
     for role, pattern in {**patterns, "unused": unused}.items():
         expression = re.compile(rf"(?P<above>.*/)??(?:{pattern})\.\w+(\.gz)?", re.IGNORECASE)
         for found in filter(None, map(expression.fullmatch, names)):
-            strangers.discard(found[0])
+            unmatched.discard(found[0])
             if role == "unused":
                 continue
             fields = found.groupdict("")
@@ -111,8 +112,8 @@ def pair_files(root: Path, patterns: Mapping[str, str], unused: str = "") -> Lis
     lonely = [path for row in rows.values() if "image" not in row for path in row.values()]
     problems.add_all("Files without an image", lonely, str)
     paired = [row for row in rows.values() if "image" in row]
-    shelves = {row["image"].rpartition("/")[0] for row in paired}
-    strays = sorted(name for name in strangers if name.rpartition("/")[0] in shelves and not name.endswith(".tar.gz"))
+    folders = {row["image"].rpartition("/")[0] for row in paired}
+    strays = sorted(name for name in unmatched if name.rpartition("/")[0] in folders and not name.endswith(".tar.gz"))
     problems.add_all("Images that are not named like the dataset's own (move them, or write a manifest)", strays, str)
     if not paired:
         problems.check()
@@ -124,7 +125,7 @@ def pair_files(root: Path, patterns: Mapping[str, str], unused: str = "") -> Lis
 _TIL_TABLE = "images-tcga-tils-metadata.csv"
 
 
-def _with_columns(listing: Listing, **columns: pd.Series | Array | list[str]) -> Listing:
+def _with_columns(listing: Listing, **columns: pd.Series | Array | list[str] | str) -> Listing:
     return replace(listing, table=listing.table.assign(**columns))
 
 
@@ -183,7 +184,10 @@ def _inria(root: Path, options: DataOptions) -> Listing:
 
 
 def _tcga_tils(root: Path, options: DataOptions) -> Listing:
-    return replace(list_manifest(root / _TIL_TABLE, DataOptions()), name=root.resolve().name)
+    listing = replace(list_manifest(root / _TIL_TABLE, DataOptions()), name=root.resolve().name)
+    return (
+        listing if "pixel_size" in listing.table else _with_columns(listing, pixel_size="0.5um")
+    )  # 100 px span 50 um.
 
 
 def _cell_tracking(root: Path, options: DataOptions) -> Listing:

@@ -1,6 +1,7 @@
 """Datasets given by their TensorFlow Datasets name. TFDS is imported only once such a name is used."""
 
 import difflib
+import io
 import re
 import threading
 from collections.abc import Sequence
@@ -12,12 +13,12 @@ import numpy as np
 import pandas as pd
 
 from keras_condnets.data.columns import SPLITS, column_key
-from keras_condnets.data.images.picture import decode_image
+from keras_condnets.data.images.picture import decode, from_pillow
+from keras_condnets.data.images.stored import ArrayImage
 from keras_condnets.data.listing import Listing, OnDemand, Problems, with_roles
 from keras_condnets.data.options import DataOptions
 from keras_condnets.data.readers.public import LAYOUTS
 from keras_condnets.errors import InputError, import_extra, naming
-from keras_condnets.types import Array
 
 _NAME = re.compile(r"[a-z][a-z0-9_]*(/[\w-]+)?(:[\d*]+\.[\d*]+\.[\d*]+)?")
 _MOST_BYTES_IN_MEMORY = 2 * 2**30
@@ -139,12 +140,12 @@ def _list_records(tfds: Any, name: str, builder: Any, options: DataOptions, labe
         raise InputError(f"{name} has no labelled examples in the chosen splits.")
     lock = threading.Lock()  # The readers of a data source open their files on first use.
 
-    def pixels(row: int) -> Array:
+    def pixels(row: int) -> ArrayImage:
         records, i = places[row]
         with lock:
             encoded = records[i][image]
         with naming(rows[row]["image"]):
-            return decode_image(encoded, bands=options.bands, value_range=options.value_range)
+            return from_pillow(decode(io.BytesIO(encoded)))
 
     table = with_roles(pd.DataFrame(rows), options)
     return Listing(name, table, Problems(name), arrays={"image": OnDemand(pixels)})

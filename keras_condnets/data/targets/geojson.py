@@ -8,8 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from keras_condnets.data.images.geo import WGS84, Georeference
-from keras_condnets.data.images.raster import gdal_errors
+from keras_condnets.data.images.geo import WGS84, Georeference, gdal_errors
 from keras_condnets.errors import InputError, naming
 from keras_condnets.types import Array
 
@@ -79,23 +78,23 @@ def _read(path: Path, crs: Any, modified: int) -> Shapes:
     return Shapes(geometries, names, np.reshape(bounds, (-1, 4)))
 
 
-def read_shapes(path: Path, place: Georeference | None) -> Shapes:
-    """The shapes of a file: in the CRS of `place`, or as they are written if there is none."""
+def read_shapes(path: Path, georeference: Georeference | None) -> Shapes:
+    """The shapes of a file: in the CRS of `georeference`, or as they are written if there is none."""
     with naming(path):
         try:
-            return _read(path, place and place.crs, path.stat().st_mtime_ns)
+            return _read(path, georeference and georeference.crs, path.stat().st_mtime_ns)
         except (KeyError, TypeError, AttributeError, IndexError) as error:
             raise InputError(f"Expected GeoJSON features, but it fails on {error}.") from error
 
 
-def draw_shapes(shapes: Shapes, size: tuple[int, int], place: Georeference | None) -> tuple[Array, list[str]]:
+def draw_shapes(shapes: Shapes, size: tuple[int, int], georeference: Georeference | None) -> tuple[Array, list[str]]:
     """An HW array that is 0 outside the polygons and i + 1 inside those of the i-th class, and the class names."""
     from rasterio import Affine
     from rasterio.features import rasterize
 
-    transform = place.transform if place else Affine.identity()
+    transform = georeference.transform if georeference else Affine.identity()
     corners = np.array([(x, y) for x in (0, size[1]) for y in (0, size[0])])
-    corners = place.to_map(corners - 0.5) if place else corners
+    corners = georeference.to_map(corners - 0.5) if georeference else corners
     near = (shapes.bounds[:, :2] <= corners.max(0)).all(1) & (shapes.bounds[:, 2:] >= corners.min(0)).all(1)
     polygons = [i for i in np.flatnonzero(near) if shapes.geometries[i]["type"] == "Polygon"]
     names = sorted({shapes.names[i] for i in polygons})

@@ -4,11 +4,13 @@ import re
 from collections.abc import Iterable, Sequence
 
 import numpy as np
+import pandas as pd
 
-from keras_condnets.data.columns import one_spelling, per_value, text_key
-from keras_condnets.data.dataset import Pictures, Targets
+from keras_condnets.data.columns import numbers, one_spelling, per_value, text_key
+from keras_condnets.data.dataset import Images, Targets
 from keras_condnets.data.listing import Listing
 from keras_condnets.data.options import DataOptions
+from keras_condnets.layers.metadata import MOST_NUMBERED_CATEGORIES
 
 
 def _label_key(label: str) -> str:
@@ -28,27 +30,36 @@ def class_indices(names: Iterable[str], class_names: Sequence[str]) -> dict[str,
     return {name: index for name in names if (index := exact.get(name, near.get(_label_key(name)))) is not None}
 
 
-def read_labels(
-    listing: Listing, pictures: Pictures, options: DataOptions, class_names: Sequence[str] | None
-) -> Targets:
+def _are_measurements(labels: pd.Series) -> bool:
+    """Whether labels are numbers that hardly repeat, or many fractions. Grades such as 0.5 and 1 are classes."""
+    values, wrong = numbers(pd.Series(labels.unique(), dtype=str))
+    values = values[~np.isnan(values)]
+    many, hardly_repeat = len(values) > MOST_NUMBERED_CATEGORIES, len(values) > max(2, len(labels) / 2)
+    return bool(wrong.sum() <= len(values) / 4 and (many + hardly_repeat + bool((values % 1).any())) >= 2)
+
+
+def read_labels(listing: Listing, images: Images, options: DataOptions, class_names: Sequence[str] | None) -> Targets:
     """Turn the `label` column into indices: into `class_names` if given, else into the sorted names that it holds."""
     written, problems = listing.table["label"], listing.problems
     names = tuple(class_names or options.classes or ())
     if not names:
         names = in_class_order(set(one_spelling(written, _label_key).unique()) - {""})
+        if _are_measurements(written):
+            kind = "Labels that look like measurements (for classes, bin them or list them in `classes`)"
+            problems.add(kind, f"{len(names):,} different numbers for {len(written):,} images, such as {names[0]}.")
         if len(names) == 1:
             problems.add("Too few classes", f"Every image has the label {names[0]!r}.")
     indices = class_indices(written.unique(), names)
     if not indices and options.classes:  # Numbered labels, whose names the user has given in order.
         positions = class_indices(options.classes, names)
-        numbers = class_indices(written.unique(), [str(i) for i in range(len(options.classes))])
-        named = {label: options.classes[i] for label, i in numbers.items()}
+        numbered = class_indices(written.unique(), [str(i) for i in range(len(options.classes))])
+        named = {label: options.classes[i] for label, i in numbered.items()}
         indices = {label: positions[name] for label, name in named.items() if name in positions}
     labels = per_value(written, lambda label: indices.get(label, -1)).to_numpy(np.int64)
 
-    images = listing.table["image"]
-    problems.add_rows("Images without a label", written.index[written == ""], images.get)
+    files = listing.table["image"]
+    problems.add_rows("Images without a label", written.index[written == ""], files.get)
     known = ", ".join(names[:20]) + (", ..." if len(names) > 20 else "")
-    strangers = written.index[(labels < 0) & (written != "")]
-    problems.add_rows(f"Unknown labels (the classes are {known})", strangers, lambda r: f"{written[r]!r} ({images[r]})")
+    unknown = written.index[(labels < 0) & (written != "")]
+    problems.add_rows(f"Unknown labels (the classes are {known})", unknown, lambda r: f"{written[r]!r} ({files[r]})")
     return Targets(lambda position: int(labels[position]), names, labels, labels)

@@ -1,5 +1,6 @@
 """What the values in a dataset's masks mean. It is settled from all of them at once, so no single mask can sway it."""
 
+import warnings
 from collections import Counter
 from collections.abc import Collection, Container, Mapping, Sequence
 from dataclasses import dataclass
@@ -22,9 +23,11 @@ class Mark(NamedTuple):
 
     value: Value
     entry: int | None = None
+    nodata: bool = False
+    """Whether the file declares that it is no measurement."""
 
 
-class Census(NamedTuple):
+class ValueCounts(NamedTuple):
     """What one mask holds."""
 
     pixels: Mapping[Mark, int]
@@ -47,12 +50,15 @@ class Encoding:
     class_names: tuple[str, ...]
     indices: Mapping[Value, int]
     by_entry: bool
+    despite_nodata: Collection[Value] = ()
+    """The values that are classes although files declare them as nodata."""
 
     def value(self, mark: Mark) -> Value:
         return _value(mark, self.by_entry)
 
     def index(self, mark: Mark) -> int | None:
-        return self.indices.get(self.value(mark))
+        value = self.value(mark)
+        return IGNORE if mark.nodata and value not in self.despite_nodata else self.indices.get(value)
 
 
 def _value(mark: Mark, by_entry: bool) -> Value:
@@ -71,7 +77,7 @@ def _palette_holds_indices(marks: set[Mark]) -> bool:
 
 
 def settle_encoding(
-    masks: Sequence[Census], options: DataOptions, class_names: Sequence[str] | None, *, drawn: bool
+    masks: Sequence[ValueCounts], options: DataOptions, class_names: Sequence[str] | None, *, drawn: bool
 ) -> Encoding:
     """Decide what the marks mean.
 
@@ -82,8 +88,16 @@ def settle_encoding(
         drawn: Whether the masks were drawn from polygons, so that their text values are class names.
     """
     stated = [options.ignore, *(value for values in options.mask_values.values() for value in values)]
+    marks = {mark for mask in masks for mark in mask.pixels}
     by_colour = any(isinstance(value, str) for value in stated)
-    by_entry = not by_colour and _palette_holds_indices({mark for mask in masks for mark in mask.pixels})
+    by_entry = not by_colour and _palette_holds_indices({mark for mark in marks if not mark.nodata})
+    despite_nodata = _classes_declared_as_nodata(marks, by_entry, options)
+    masks = [
+        mask._replace(
+            pixels={m: n for m, n in mask.pixels.items() if not m.nodata or _value(m, by_entry) in despite_nodata}
+        )
+        for mask in masks
+    ]
     ignored = {} if options.ignore is None else {_given(options.ignore): IGNORE}
     usage = _Usage(masks, by_entry, ignored)
     wanted = tuple(class_names or options.classes or ())
@@ -100,7 +114,10 @@ def settle_encoding(
     own = tuple(dict.fromkeys(named.values()))
     names = wanted or own
     if masks and not wanted and not usage.marked:
-        raise InputError("Every mask is empty, so there is nothing to learn. Transparency does not count as a mark.")
+        raise InputError(
+            "Every mask is empty, so there is nothing to learn. "
+            "Transparency and nodata do not count, unless `mask_values` names the value."
+        )
     if len(names) > IGNORE:
         raise InputError(f"A mask can have at most {IGNORE} classes, got {len(names)}.")
 
@@ -111,13 +128,27 @@ def settle_encoding(
         positions.setdefault(BINARY[0], 0)
     indices = {value: positions[name] for value, name in named.items() if name in positions}
     beside_indices: dict[Value, int] = {IGNORE: IGNORE} if 1 in named and IGNORE not in named else {}
-    return Encoding(names, indices | beside_indices | ignored, by_entry)
+    return Encoding(names, indices | beside_indices | ignored, by_entry, despite_nodata)
+
+
+def _classes_declared_as_nodata(marks: set[Mark], by_entry: bool, options: DataOptions) -> set[Value]:
+    """GIS programs tag 0 as nodata by default. Beside a single class, or where the user names it, it is a class."""
+    named = {_given(value) for values in options.mask_values.values() for value in values}
+    if named or not any(mark.nodata and _value(mark, by_entry) == 0 for mark in marks):
+        return named
+    if options.classes or len({_value(mark, by_entry) for mark in marks if not mark.nodata} - {0, IGNORE}) < 2:
+        return {0}
+    if options.ignore != 0:
+        warnings.warn(
+            "The masks declare 0 as nodata, so it is ignored. If it is a class, list all in `classes`.", stacklevel=2
+        )
+    return set()
 
 
 class _Usage:
     """How the values are used across a dataset, leaving out those that the user wants ignored."""
 
-    def __init__(self, masks: Sequence[Census], by_entry: bool, ignored: Container[Value]) -> None:
+    def __init__(self, masks: Sequence[ValueCounts], by_entry: bool, ignored: Container[Value]) -> None:
         self.files: Counter[Value] = Counter()
         self.marked: list[set[Value]] = []  # The values other than 0, for each mask that has any.
         self.solid = {_value(mark, by_entry) for mask in masks for mark in mask.solid}

@@ -1,24 +1,28 @@
 """Targets for segmentation: a class index for each pixel, from mask images or from polygons."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from keras_condnets.data.dataset import Pictures, Targets, digest
-from keras_condnets.data.images.picture import read_samples
+from keras_condnets.data.dataset import Images, Targets, digest
+from keras_condnets.data.images.geo import Georeference
+from keras_condnets.data.images.source import open_stored
+from keras_condnets.data.images.stored import ArrayImage, StoredImage
 from keras_condnets.data.listing import Listing
 from keras_condnets.data.options import DataOptions
 from keras_condnets.data.targets.geojson import GEOJSON_SUFFIXES, draw_shapes, read_shapes
-from keras_condnets.data.targets.mask_values import Census, Encoding, Mark, colour_value, settle_encoding
-from keras_condnets.errors import InputError
+from keras_condnets.data.targets.mask_values import Encoding, Mark, ValueCounts, colour_value, settle_encoding
+from keras_condnets.errors import InputError, naming
 from keras_condnets.tasks.task import IGNORE
-from keras_condnets.types import Array
+from keras_condnets.types import Array, Size
 
 _LOSSY_SUFFIXES = (".jpg", ".jpeg", ".jfif")
 _MOST_MARKS = 2**16
+_NODATA = Mark(IGNORE, nodata=True)
 
 
 class Mask(NamedTuple):
@@ -31,11 +35,11 @@ class Mask(NamedTuple):
     def of(cls, samples: Array, palette: Array | None = None) -> "Mask":
         """From HWC samples. Marks are numbered in the order in which they first occur."""
         if samples.dtype.kind not in "bui" and not (np.isfinite(samples) & (samples == np.rint(samples))).all():
-            raise InputError("Expected whole numbers in a mask, got fractions or NaN. `mask_threshold` splits them.")
+            raise InputError("Expected whole numbers in a mask, got fractions. `mask_threshold` splits them.")
         coloured = samples.shape[-1] >= 3 and (samples[..., :3] != samples[..., :1]).any()
         if samples.shape[-1] not in (1, 3, 4) or (coloured and samples.dtype != np.uint8):
             raise InputError(
-                f"Expected a mask of one channel or 8-bit RGB, got {samples.shape[-1]} of {samples.dtype}."
+                f"Expected a mask on one page, grey or 8-bit RGB. Received: {samples.shape[-1]} x {samples.dtype}."
             )
         packed = samples[..., :3] @ np.array([1 << 16, 1 << 8, 1], np.int32) if coloured else samples[..., 0]
         plane, found = pd.factorize(packed.ravel().astype(packed.dtype.newbyteorder("="), copy=False))
@@ -48,83 +52,138 @@ class Mask(NamedTuple):
             marks = [Mark(colour_value(*value.to_bytes(3)) if coloured else value) for value in values]
         return cls(plane.reshape(packed.shape), marks)
 
-    def census(self) -> Census:
+    def without(self, missing: Array, mark: Mark) -> "Mask":
+        """With `mark` wherever `missing` is true."""
+        if not missing.any():
+            return self
+        plane, kept = pd.factorize(np.where(missing, len(self.marks), self.plane).ravel())
+        return Mask(plane.reshape(self.plane.shape), [[*self.marks, mark][i] for i in kept])
+
+    def onto(self, own: Georeference, other: Georeference, size: Size) -> "Mask":
+        """Resampled to an image that lies on another grid. What the mask does not cover is nodata."""
+        from rasterio.warp import reproject
+
+        corners = [(x, y) for x in (0, size[1]) for y in (0, size[0])]
+        if (
+            own.crs == other.crs
+            and self.plane.shape == size
+            and np.allclose(own.to_pixels(other.to_map(corners)), corners, atol=0.25)
+        ):
+            return self
+        plane, grids = np.zeros(size, np.int32), {"src_transform": own.transform, "src_crs": own.crs}
+        reproject(self.plane.astype(np.int32) + 1, plane, **grids, dst_transform=other.transform, dst_crs=other.crs)
+        if not plane.any():
+            raise InputError("By their georeferences, it does not overlap its image.")
+        return Mask(plane - 1, self.marks).without(plane == 0, _NODATA)
+
+    def value_counts(self) -> ValueCounts:
         plane, marks = self
         counts = np.bincount(plane.ravel(), minlength=len(marks)).tolist()
         pixels = {mark: count for mark, count in zip(marks, counts, strict=True) if count}
         if len(pixels) <= 2:
-            return Census(pixels, pixels.keys())
+            return ValueCounts(pixels, pixels.keys())
         corner = plane[:-1, :-1]
         filled = (corner == plane[1:, :-1]) & (corner == plane[:-1, 1:]) & (corner == plane[1:, 1:])
-        return Census(pixels, [marks[i] for i in pd.unique(corner[filled])])
+        return ValueCounts(pixels, [marks[i] for i in pd.unique(corner[filled])])
 
 
 class MaskFiles:
     """The masks that one column of a listing names, each checked against the size of its image."""
 
-    def __init__(self, listing: Listing, role: str, pictures: Pictures, threshold: int | None = None) -> None:
-        self._listing, self._role, self._pictures, self._threshold = listing, role, pictures, threshold
+    def __init__(self, listing: Listing, role: str, images: Images, threshold: int | None = None) -> None:
+        self._listing, self._role, self._images, self._threshold = listing, role, images, threshold
         self._rows = listing.table.index.to_numpy()
-        self._images: list[str] = listing.table["image"].tolist()
+        self._image_names: list[str] = listing.table["image"].tolist()
         self.names: list[str] = listing.table[role].tolist()
 
     def path(self, position: int) -> Path:
         if not self.names[position]:
-            raise InputError(f"{self._images[position]} has no {self._role} file.")
+            raise InputError(f"{self._image_names[position]} has no {self._role} file.")
         return self._listing.path(self.names[position])
 
     def read(self, position: int, path: Path | None = None) -> Mask:
         """The mask of an example, or the one at `path` that belongs to it."""
         path = path or self.path(position)
-        height, width = self._pictures.sizes[position].tolist()
+        height, width = self._images.sizes[position].tolist()
         if path.suffix.lower() in GEOJSON_SUFFIXES:
-            place = self._pictures.places.get(position)
-            plane, names = draw_shapes(read_shapes(path, place), (height or 1, width or 1), place)
+            georeference = self._images.georeferences[position]
+            plane, names = draw_shapes(read_shapes(path, georeference), (height or 1, width or 1), georeference)
             return Mask(plane, [Mark(0), *map(Mark, names)])
+        opened: AbstractContextManager[StoredImage]
         if self._role in self._listing.arrays:
-            samples, palette = np.atleast_3d(self._listing.arrays[self._role][self._rows[position]]), None
+            opened = nullcontext(ArrayImage(np.asanyarray(self._listing.arrays[self._role][self._rows[position]])))
         else:
-            samples, palette = read_samples(path)
-        try:
-            if height and samples.shape[:2] != (height, width):
-                found = f"{samples.shape[1]} x {samples.shape[0]}"
-                raise InputError(f"It is {found}, but its image {self._images[position]} is {width} x {height}.")
-            lossy = path.suffix.lower() in _LOSSY_SUFFIXES
-            if not (self._threshold or lossy):
-                return Mask.of(samples, palette)
-            levels = (samples if palette is None else palette[samples[..., 0]]).max(axis=-1, keepdims=True)
-            if not self._threshold and np.mean((levels > 64) & (levels < 192)) > 0.1:
-                raise InputError("JPEG blurs values, so only a black and white mask survives it. Save masks as PNG.")
-            return Mask.of((levels >= (self._threshold or 128)) * np.uint8(255))
-        except InputError as error:
-            raise InputError(f"{path}: {error}") from error
+            opened = open_stored(path)
+        with naming(path), opened as stored:
+            mask = _from_stored(stored, self._threshold, lossy=path.suffix.lower() in _LOSSY_SUFFIXES)
+            if stored.georeference and (georeference := self._images.georeferences[position]):
+                return mask.onto(stored.georeference, georeference, (height, width))
+            if height and stored.size != (height, width):
+                found = f"{stored.size[1]} x {stored.size[0]}"
+                raise InputError(f"It is {found}, but its image {self._image_names[position]} is {width} x {height}.")
+            return mask
 
 
-def read_masks(
-    listing: Listing, pictures: Pictures, options: DataOptions, class_names: Sequence[str] | None
-) -> Targets:
+def _from_stored(stored: StoredImage, threshold: int | None, lossy: bool) -> Mask:
+    """A mask means its stored values, and not how a viewer shows them."""
+    window, palette = stored.require_whole(), stored.palette
+    samples = stored.samples(window, stored.order or [i for i in range(stored.count) if i != stored.alpha])
+    if stored.declared_range == (0, 1):  # One bit, which other formats give as 0 and 255.
+        samples = samples * np.uint8(255)
+    hidden: Array = np.asarray(~np.isfinite(samples).all(axis=-1))
+    if (unmasked := stored.unmasked(window)) is not None:
+        hidden |= ~np.atleast_3d(unmasked).all(axis=-1)
+    if stored.alpha is not None:
+        samples, hidden = _without_alpha(samples, palette, stored.samples(window, [stored.alpha])[..., 0] == 0)
+    declared: Array = np.zeros((), bool) if stored.nodata is None else (samples == stored.nodata).all(axis=-1)
+    if hidden.any():
+        samples = np.where(hidden[..., None], samples.dtype.type(0), samples)
+    if threshold or lossy:
+        levels = (samples if palette is None else palette[samples[..., 0]]).max(axis=-1, keepdims=True)
+        if not threshold and np.mean((levels > 64) & (levels < 192)) > 0.1:
+            raise InputError("JPEG blurs values, so only a black and white mask survives it. Save masks as PNG.")
+        mask = Mask.of((levels >= (threshold or 128)) * np.uint8(255))
+        return mask.without(hidden | (declared & bool(stored.nodata)), _NODATA)
+    mask = Mask.of(samples, palette)
+    if (declared := declared & ~hidden).any():
+        mask = mask.without(declared, mask.marks[mask.plane[declared][0]]._replace(nodata=True))
+    return mask.without(hidden, _NODATA)
+
+
+def _without_alpha(samples: Array, palette: Array | None, transparent: Array) -> tuple[Array, Array]:
+    """The samples, and where they are nodata. Transparency is that only beside a background that is opaque."""
+    black = ~(samples if palette is None else palette[samples[..., 0]]).any(axis=-1)
+    if palette is None and black.all() and transparent.any() and not transparent.all():
+        raise InputError("It is black on transparency, which could be a drawing or an empty mask. Draw in white.")
+    if (black & ~transparent).any():
+        return samples, transparent
+    # A drawing program may store a layer as one colour all over, with the drawing in its transparency.
+    return samples * ~transparent[..., None] if palette is None else samples, np.zeros_like(transparent)
+
+
+def read_masks(listing: Listing, images: Images, options: DataOptions, class_names: Sequence[str] | None) -> Targets:
     """Read every mask once, settle what the values mean, and note each stray value."""
     table, problems = listing.table, listing.problems
-    masks = MaskFiles(listing, "mask", pictures, options.mask_threshold)
-    views = MaskFiles(listing, "fov", pictures) if "fov" in table else None
+    masks = MaskFiles(listing, "mask", images, options.mask_threshold)
+    views = MaskFiles(listing, "fov", images) if "fov" in table else None
 
     def outside(position: int) -> Array:
         if not (views and views.names[position]):
             return np.zeros((), bool)
         plane, marks = views.read(position)
-        return np.asarray(np.array([mark.value == 0 for mark in marks])[plane])
+        return np.asarray(np.array([mark.value == 0 or mark.nodata for mark in marks])[plane])
 
-    def inspect(position: int) -> tuple[Census, int]:
+    def inspect(position: int) -> tuple[ValueCounts, int]:
         mask = masks.read(position)
-        return mask.census(), digest(mask.plane.astype(np.uint16), outside(position))
+        return mask.value_counts(), digest(mask.plane.astype(np.uint16), outside(position))
 
     first = listing.first_alike("image", "mask", "fov")
     seen = dict(listing.read_each("mask", inspect, np.unique(first)))
     drawn = [position for position in seen if masks.names[position].lower().endswith(GEOJSON_SUFFIXES)]
-    _report_stranded_polygons(listing, masks, pictures, {position: seen[position][0] for position in drawn})
+    _report_stranded_polygons(listing, masks, images, {position: seen[position][0] for position in drawn})
     digests = np.zeros(len(table), np.uint64)
     try:
-        encoding = settle_encoding([census for census, _ in seen.values()], options, class_names, drawn=bool(drawn))
+        encoding = settle_encoding([counts for counts, _ in seen.values()], options, class_names, drawn=bool(drawn))
     except InputError as error:
         problems.add("Unclear mask values", str(error))
         encoding, seen = Encoding((), {}, by_entry=False), {}
@@ -140,17 +199,20 @@ def read_masks(
 
     def read(position: int) -> Array:
         plane, marks = masks.read(position)
-        indices = np.array([encoding.indices.get(encoding.value(mark), IGNORE) for mark in marks], np.uint8)
-        return np.where(outside(position), np.uint8(IGNORE), indices[plane])
+        indices = np.array([IGNORE if (index := encoding.index(mark)) is None else index for mark in marks], np.uint8)
+        valid = images.valid(position)
+        return np.where(outside(position) | (valid is not None and ~valid), np.uint8(IGNORE), indices[plane])
 
     return Targets(read, encoding.class_names, digests[first])
 
 
-def _report_stranded_polygons(listing: Listing, masks: MaskFiles, pictures: Pictures, drawn: dict[int, Census]) -> None:
+def _report_stranded_polygons(
+    listing: Listing, masks: MaskFiles, images: Images, drawn: dict[int, ValueCounts]
+) -> None:
     """Polygons that miss all of their images are in other coordinates, and would pass for an empty mask."""
-    landed = {masks.names[position] for position, census in drawn.items() if census.pixels.keys() != {Mark(0)}}
-    stranded = {masks.names[p]: p for p in drawn if masks.names[p] not in landed and pictures.sizes[p].all()}
+    landed = {masks.names[position] for position, counts in drawn.items() if counts.pixels.keys() != {Mark(0)}}
+    stranded = {masks.names[p]: p for p in drawn if masks.names[p] not in landed and images.sizes[p].all()}
     kind = "No polygon falls on the image (use map coordinates for a GeoTIFF, and pixels for any other image)"
     for name, position in stranded.items():
-        if read_shapes(masks.path(position), pictures.places.get(position)).geometries:
+        if read_shapes(masks.path(position), images.georeferences[position]).geometries:
             listing.problems.add(kind, name, listing.table.index[position])

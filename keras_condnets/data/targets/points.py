@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy as np
 
 from keras_condnets.data.columns import numbers
-from keras_condnets.data.dataset import Pictures, Targets, digest
+from keras_condnets.data.dataset import Images, Targets, digest
 from keras_condnets.data.images.geo import Georeference
-from keras_condnets.data.images.picture import find_images
+from keras_condnets.data.images.source import find_images
 from keras_condnets.data.listing import Listing, Problems
 from keras_condnets.data.options import DataOptions
 from keras_condnets.data.readers.manifest import MANIFEST_SUFFIXES, read_table
@@ -40,11 +40,11 @@ def _from_table(path: Path) -> Array:
     return points
 
 
-def _from_geojson(path: Path, place: Georeference | None) -> Array:
+def _from_geojson(path: Path, georeference: Georeference | None) -> Array:
     """Each point, and the middle of each other shape's bounds."""
-    bounds = read_shapes(path, place).bounds
+    bounds = read_shapes(path, georeference).bounds
     middles: Array = (bounds[:, :2] + bounds[:, 2:]) / 2
-    return place.to_pixels(middles) if place else middles
+    return georeference.to_pixels(middles) if georeference else middles
 
 
 def _centres(objects: Array) -> Array:
@@ -57,7 +57,9 @@ def _centres(objects: Array) -> Array:
 
 def _objects(mask: Mask) -> Array:
     """The mask with 0 for background and another number for each other value."""
-    return np.asarray(np.array([(mark.value != 0) * i for i, mark in enumerate(mask.marks, 1)])[mask.plane])
+    return np.asarray(
+        np.array([(mark.value != 0 and not mark.nodata) * i for i, mark in enumerate(mask.marks, 1)])[mask.plane]
+    )
 
 
 def _from_instances(mask: Mask) -> Array:
@@ -65,33 +67,31 @@ def _from_instances(mask: Mask) -> Array:
     from scipy.ndimage import label
 
     objects = _objects(mask)
-    binary = sum(mark.value != 0 for mark in mask.marks) == 1
+    binary = sum(mark.value != 0 and not mark.nodata for mark in mask.marks) == 1
     return _centres(label(objects, np.ones((3, 3)))[0] if binary else objects)
 
 
-def read_points(
-    listing: Listing, pictures: Pictures, options: DataOptions, class_names: Sequence[str] | None
-) -> Targets:
+def read_points(listing: Listing, images: Images, options: DataOptions, class_names: Sequence[str] | None) -> Targets:
     """Read the points of every example. In their x and y, the centre of the top left pixel is (0, 0)."""
     role = "points" if "points" in listing.table else "mask"
-    files = MaskFiles(listing, role, pictures, options.mask_threshold)
+    files = MaskFiles(listing, role, images, options.mask_threshold)
     shared = listing.table[role].duplicated(keep=False).to_numpy()
 
     def read(position: int) -> Array:
-        path, place = files.path(position), pictures.places.get(position)
+        path, georeference = files.path(position), images.georeferences[position]
         if path.suffix.lower() in MANIFEST_SUFFIXES:
             points = _from_table(path)
         elif path.suffix.lower() in GEOJSON_SUFFIXES:
-            points = _from_geojson(path, place)
+            points = _from_geojson(path, georeference)
         elif role not in listing.arrays and os.path.isdir(path):  # noqa: PTH112 (`is_dir` can raise)
             each = [_centres(_objects(files.read(position, file)) > 0) for file in find_images(path)]
             points = np.concatenate([np.empty((0, 2)), *each])
         else:
             points = _from_instances(files.read(position))
-        height, width = pictures.sizes[position]
+        height, width = images.sizes[position]
         inside = ((points >= -0.5) & (points <= [width, height])).all(axis=1)
         # A file of map points can serve many tiles.
-        if height and not inside.all() and not (place and shared[position]):
+        if height and not inside.all() and not (georeference and shared[position]):
             x, y = points[~inside][0]
             raise InputError(f"{path}: {(~inside).sum()} point(s) miss the {width} x {height} image: ({x:g}, {y:g}).")
         return np.asarray(points[inside].clip(0, [width - 1, height - 1]), np.float32)
@@ -101,4 +101,9 @@ def read_points(
     digests = np.zeros(len(first), np.uint64)
     for position, points in found.items():
         digests[position] = digest(points)
-    return Targets(lambda position: found[first[position]].copy(), tuple(class_names or ("object",)), digests[first])
+
+    def on_data(position: int) -> Array:
+        points, valid = found[first[position]], images.valid(position)
+        return points.copy() if valid is None else np.asarray(points[valid[*np.rint(points[:, ::-1]).astype(int).T]])
+
+    return Targets(on_data, tuple(class_names or ("object",)), digests[first])

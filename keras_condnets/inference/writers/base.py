@@ -1,4 +1,4 @@
-"""One image's answer in the making."""
+"""Writers of one image's prediction: what they share, and a classifier's label."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection
@@ -9,10 +9,10 @@ from typing import Any, ClassVar
 import numpy as np
 from PIL import Image
 
-from keras_condnets.data.images.windows import resampled, whole
+from keras_condnets.data import ImageSource
+from keras_condnets.data.images.windows import whole
 from keras_condnets.errors import InputError
-from keras_condnets.inference.predictor import Predictor, Steps
-from keras_condnets.inference.sources import Source
+from keras_condnets.inference.predictor import Predictor, Steps, working_image
 from keras_condnets.inference.writers import overlays
 from keras_condnets.types import Array
 
@@ -21,18 +21,18 @@ MAX_VALUES = 2**31
 _SUFFIXES = {"probabilities": ".probabilities.tif", "overlay": ".overlay.jpg", "geojson": ".geojson"}
 
 
-class Answer(ABC):
+class Writer(ABC):
     """`steps` runs in the reading thread, and alone may read the source. What the steps do runs in the writing one.
 
     Args:
         extras: Which of "probabilities", "overlay" and "geojson" to make, where they apply.
-        draft: Gives a path at which to make a file. Without it, the answer stays in `arrays`.
+        draft: Gives a path at which to make a file. Without it, the prediction stays in `arrays`.
     """
 
     offers: ClassVar[tuple[str, ...]] = tuple(_SUFFIXES)
 
     def __init__(
-        self, predictor: Predictor, source: Source, extras: Collection[str], draft: Callable[[], Path] | None
+        self, predictor: Predictor, source: ImageSource, extras: Collection[str], draft: Callable[[], Path] | None
     ) -> None:
         self.predictor, self.task, self.source, self.draft = predictor, predictor.task, source, draft
         self.class_names = self.task.description.class_names
@@ -66,14 +66,13 @@ class Answer(ABC):
         picture.save(self.drafts["overlay"], "JPEG", quality=90, subsampling=0)
 
 
-class Label(Answer):
+class LabelWriter(Writer):
     """One class for the whole image."""
 
     offers = ()
 
     def steps(self) -> Steps:
-        size = self.task.working_size(self.source.size)
-        step = self.predictor.classify([resampled(self.source.read, self.source.size, size)(whole(size))], self._take)
+        step = self.predictor.classify([working_image(self.task, self.source)], self._take)
         yield step._replace(pixels=self.source.size[0] * self.source.size[1])
 
     def _take(self, rows: Array) -> None:

@@ -7,14 +7,13 @@ from typing import Any
 import numpy as np
 
 from keras_condnets import data
-from keras_condnets.data.images.picture import MAX_PIXELS
+from keras_condnets.data.images.stored import MAX_WHOLE_PIXELS
 from keras_condnets.data.images.windows import (
     Reader,
     Window,
     area,
     blocks,
     grown,
-    has_nodata,
     resampled,
     spans_of,
     support,
@@ -23,7 +22,7 @@ from keras_condnets.data.images.windows import (
 )
 from keras_condnets.inference.predictor import Steps, then
 from keras_condnets.inference.writers import formats, overlays, vectors
-from keras_condnets.inference.writers.base import Answer
+from keras_condnets.inference.writers.base import Writer
 from keras_condnets.tasks import IGNORE
 from keras_condnets.tasks.detection import move_points
 from keras_condnets.types import Array
@@ -32,15 +31,14 @@ BLOCK = 1024
 """The side, in the image's own pixels, of what is decided and written at once."""
 
 
-class Dense(Answer):
-    """Runs the model on tiles at working scale, and brings each tile's answer back to the image block by block."""
+class DenseWriter(Writer):
+    """Runs the model on tiles at working scale, and brings each tile's prediction back to the image block by block."""
 
     _probabilities: Reader
     """Of the tile at hand, at the image's size."""
     _canvas: Any = None
 
     def steps(self) -> Steps:
-        self.predictor.check_scale(self.source.pixel_size)
         size = self.source.size
         self.working = working = self.task.working_size(size, self.source.pixel_size)
         self._shown = self._thumbnail() if "overlay" in self.drafts else None
@@ -64,7 +62,7 @@ class Dense(Answer):
     def _open(self) -> None:
         size = self.source.size
         if "probabilities" in self.drafts:
-            file = formats.probability_tiff(self.drafts["probabilities"], size, self.class_names, self.source.anchors)
+            file = formats.probability_tiff(self.drafts["probabilities"], size, self.class_names, self.source.profile)
             self._canvas = self.open_files.enter_context(file)
         elif "probabilities" in self.suffixes:
             self._canvas = self._in_memory("probabilities", (*size, self.task.classes), np.float32)
@@ -86,10 +84,10 @@ class Dense(Answer):
         del self._probabilities
 
 
-class Mask(Dense):
+class MaskWriter(DenseWriter):
     def _main_files(self) -> dict[str, str]:
         # A PNG is written whole, and few programs open one of this size.
-        as_tiff = self.source.anchors or self.source.size[0] * self.source.size[1] > MAX_PIXELS
+        as_tiff = self.source.profile or self.source.size[0] * self.source.size[1] > MAX_WHOLE_PIXELS
         return {"mask": ".tif" if as_tiff else ".png"}
 
     def _open(self) -> None:
@@ -97,7 +95,7 @@ class Mask(Dense):
         size = self.source.size
         self._mask: Any
         if self.draft and self.suffixes["mask"] == ".tif":
-            file = formats.mask_tiff(self.drafts["mask"], size, self.class_names, self.source.anchors)
+            file = formats.mask_tiff(self.drafts["mask"], size, self.class_names, self.source.profile)
             self._mask = self.open_files.enter_context(file)
         else:
             self._mask = self._in_memory("mask", size, np.uint8)
@@ -138,11 +136,11 @@ class Mask(Dense):
 
             with data.open_raster(self._objects_path) as raster:
                 traced = vectors.outlines(rasterio.band(raster, 1), self.class_names[1:], self.source.pixel_size)
-                vectors.write_features(self.drafts["geojson"], traced, self.source.place)
+                vectors.write_features(self.drafts["geojson"], traced, self.source.georeference)
             self._objects_path.unlink()
 
 
-class Points(Dense):
+class PointsWriter(DenseWriter):
     def _main_files(self) -> dict[str, str]:
         return {"points": ".csv"}
 
@@ -156,8 +154,7 @@ class Points(Dense):
 
     def _take_tile(self, wanted: Window, values: Array) -> None:
         super()._take_tile(wanted, values)
-        heat = np.nan_to_num(values) if has_nodata(values) else values
-        self._peaks = self.task.decode(heat, heat.shape[:2]).astype(float)
+        self._peaks = self.task.decode(values, values.shape[:2]).astype(float)
         at_working_scale = self._peaks[:, :2] + (wanted[1].start, wanted[0].start)
         self._peaks[:, :2] = move_points(at_working_scale, self.working, self.source.size)
 
@@ -179,4 +176,4 @@ class Points(Dense):
         if self._shown is not None:
             self._save_overlay(overlays.with_points(self._shown, points, self.source.size))
         if "geojson" in self.drafts:
-            vectors.write_features(self.drafts["geojson"], vectors.point_features(points), self.source.place)
+            vectors.write_features(self.drafts["geojson"], vectors.point_features(points), self.source.georeference)

@@ -1,4 +1,4 @@
-"""Pictures of an answer on its image."""
+"""Pictures of a prediction on its image."""
 
 import colorsys
 from typing import Any
@@ -38,23 +38,23 @@ def fitted(size: Size, side: int) -> Size:
     return fit_side(size[0], max(size), side), fit_side(size[1], max(size), side)
 
 
-def overlay(image: Array, answer: Any, task: Task, side: int | None = None) -> Image.Image:
+def overlay(image: Array, prediction: Any, task: Task, side: int | None = None) -> Image.Image:
     """An RGB picture of `image` with a mask or points drawn on it.
 
     Args:
         image: HWC pixels in 0..255. Of more than three bands, the first three are shown.
-        answer: What `task.decode` gives, or a dataset's target. A class index or `None` leaves the image plain.
-        task: The task that the answer belongs to.
+        prediction: What `task.decode` gives, or a dataset's target. A class index or `None` leaves the image plain.
+        task: The task that the prediction belongs to.
         side: The picture's longer side. By default it has the image's size.
     """
     size = image.shape[:2]
     shown = fitted(size, side) if side else size
     pixels = at_size(image, shown)
-    if answer is None or not task.dense:
+    if prediction is None or not task.dense:
         return picture(pixels)
-    if task.name == "detection":
-        return with_points(pixels, answer, size)
-    return with_mask(pixels, task.encode(answer, size, shown)[..., 0])
+    if task.output == "points":
+        return with_points(pixels, prediction, size)
+    return with_mask(pixels, task.encode(prediction, size, shown)[..., 0])
 
 
 def picture(pixels: Array) -> Image.Image:

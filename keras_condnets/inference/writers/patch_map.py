@@ -7,13 +7,23 @@ from typing import Any
 
 import numpy as np
 
-from keras_condnets.data.images.picture import MAX_PIXELS
-from keras_condnets.data.images.windows import Window, area, blocks, filled, hull, overlap, whole, window_of, within
+from keras_condnets.data import ImageSource
+from keras_condnets.data.images.stored import MAX_WHOLE_PIXELS
+from keras_condnets.data.images.windows import (
+    Window,
+    area,
+    blocks,
+    fill_nodata,
+    hull,
+    overlap,
+    whole,
+    window_of,
+    within,
+)
 from keras_condnets.errors import InputError
 from keras_condnets.inference.predictor import Steps, then
-from keras_condnets.inference.sources import SlideSource, Source
 from keras_condnets.inference.writers import formats, overlays, vectors
-from keras_condnets.inference.writers.base import Answer
+from keras_condnets.inference.writers.base import Writer
 from keras_condnets.layers import Description
 from keras_condnets.tasks.task import working_size
 from keras_condnets.types import Array, Size
@@ -29,17 +39,19 @@ GLASS, FLAT, LEAST_TISSUE = 220, 12, 0.25
 """A sample is glass if no band is darker than `GLASS`. So is a patch with no two values further apart than `FLAT`."""
 
 
-def needs_map(description: Description, source: Source) -> bool:
+def needs_map(description: Description, source: ImageSource) -> bool:
     """Whether the image is far more than the one patch that the classifier was trained on."""
-    if isinstance(source, SlideSource) or area(whole(source.size)) > MAX_PIXELS:
+    if source.stored.is_slide or area(whole(source.size)) > MAX_WHOLE_PIXELS:
         return True
+    if description.crop:  # It was trained on images that are larger than what it sees.
+        return False
     if description.pixel_size and description.input_size and source.pixel_size:
         return max(source.size) * source.pixel_size >= 2 * description.input_size * description.pixel_size
-    return source.place is not None and max(source.size) >= LARGE_MAP
+    return source.georeference is not None and max(source.size) >= LARGE_MAP
 
 
-class PatchMap(Answer):
-    """Patches start at the top left corner. The last row and column may reach past the image."""
+class PatchMapWriter(Writer):
+    """Patches start at the top left corner. The last row and column may extend past the image."""
 
     offers = ("geojson",)
 
@@ -52,13 +64,12 @@ class PatchMap(Answer):
             raise InputError("To map it, the model needs a patch size: kc.models.redescribe(model, input_size=...).")
         if description.pixel_size and not source.pixel_size:
             raise InputError("Its file does not say how large its pixels are. Give --pixel-size, as in 0.5um or 40x.")
-        self.predictor.check_scale(source.pixel_size)
         working = working_size(replace(description, image_size=None), source.size, source.pixel_size)
         self._grid = -(-working[0] // side), -(-working[1] // side)
         self._patch = side * source.size[0] / working[0], side * source.size[1] / working[1]
         self._map = self._in_memory("probabilities", (*self._grid, self.task.classes), np.float32)
         self._map[:] = np.nan
-        wanted = np.ones(self._grid, bool) if source.anchors else self._tissue(working, side)
+        wanted = np.ones(self._grid, bool) if source.profile else self._tissue(working, side)
 
         read, across = source.at(working), max(1, READ_SIDE // side)
         for block in blocks(whole(self._grid), (across, across)):
@@ -69,7 +80,7 @@ class PatchMap(Answer):
                 pixels = _extended(read(overlap(seen, whole(working))), seen)
                 patches = [pixels[within(window, seen)] for window in windows]
                 kept = [np.isnan(patch[..., 0]).mean() <= 1 - LEAST_DATA for patch in patches]
-                images = [filled(patch) for patch, keep in zip(patches, kept, strict=True) if keep]
+                images = [fill_nodata(patch) for patch, keep in zip(patches, kept, strict=True) if keep]
                 yield self.predictor.classify(images, partial(self._map.__setitem__, tuple(cells[kept].T)))
             yield then(lambda: None, area(block) * area(whole(source.size)) // area(whole(self._grid)))
         yield then(partial(self._close, self._thumbnail() if self.draft else None))
@@ -92,7 +103,7 @@ class PatchMap(Answer):
             return
         classes = np.where(np.isnan(self._map[..., 0]), -1, self.task.decide(self._map))
         with formats.probability_tiff(
-            self.drafts["probabilities"], self._grid, self.class_names, self._anchors()
+            self.drafts["probabilities"], self._grid, self.class_names, self._profile()
         ) as tiff:
             tiff[whole(self._grid)] = self._map
         header = ("x", "y", "width", "height", "label", "probability")
@@ -105,15 +116,15 @@ class PatchMap(Answer):
         if "geojson" in self.drafts:
             regions = (classes + 1).astype(np.int32)
             traced = vectors.outlines(regions, self.class_names, self.source.pixel_size, self._patch[::-1])
-            vectors.write_features(self.drafts["geojson"], traced, self.source.place)
+            vectors.write_features(self.drafts["geojson"], traced, self.source.georeference)
 
-    def _anchors(self) -> dict[str, Any] | None:
+    def _profile(self) -> dict[str, Any] | None:
         from rasterio import Affine
 
-        if "transform" not in (anchors := self.source.anchors or {}):
+        if "transform" not in (profile := self.source.profile or {}):
             return None
-        (a, b, c, d, e, f), (height, width) = anchors["transform"][:6], self._patch
-        return anchors | {"transform": Affine(a * width, b * height, c, d * width, e * height, f)}
+        (a, b, c, d, e, f), (height, width) = profile["transform"][:6], self._patch
+        return profile | {"transform": Affine(a * width, b * height, c, d * width, e * height, f)}
 
     def _rows(self, classes: Array) -> Iterator[tuple[object, ...]]:
         for cell in np.argwhere(classes >= 0).tolist():

@@ -49,25 +49,25 @@ def outlines(
         yield Feature("Polygon", rings, properties)
 
 
-def write_features(path: Path, features: Iterable[Feature], place: Georeference | None) -> None:
+def write_features(path: Path, features: Iterable[Feature], georeference: Georeference | None) -> None:
     """Write a feature collection, without holding all of it."""
     remaining, separator = iter(features), "\n"
     with path.open("w", encoding="utf-8") as file:
         file.write('{"type": "FeatureCollection", "features": [')
         while batch := list(islice(remaining, _AT_ONCE)):
-            for kind, rings, properties in _in_degrees(batch, place) if place else batch:
-                geometry = {"type": kind, "coordinates": _coordinates(kind, rings, digits=9 if place else 2)}
+            for kind, rings, properties in _in_degrees(batch, georeference) if georeference else batch:
+                geometry = {"type": kind, "coordinates": _coordinates(kind, rings, digits=9 if georeference else 2)}
                 file.write(separator + json.dumps({"type": "Feature", "geometry": geometry, "properties": properties}))
                 separator = ",\n"
         file.write("\n]}\n")
 
 
-def _in_degrees(features: list[Feature], place: Georeference) -> Iterator[Feature]:
+def _in_degrees(features: list[Feature], georeference: Georeference) -> Iterator[Feature]:
     from rasterio.warp import transform
 
-    # A point counts from the centre of the first pixel, as `place` does, and an outline from its corner.
+    # A point counts from the centre of the first pixel, as `georeference` does, and an outline from its corner.
     pixels = [ring - (0 if feature.kind == "Point" else 0.5) for feature in features for ring in feature.rings]
-    degrees = np.transpose(transform(place.crs, WGS84, *place.to_map(np.concatenate(pixels)).T))
+    degrees = np.transpose(transform(georeference.crs, WGS84, *georeference.to_map(np.concatenate(pixels)).T))
     rings = iter(np.split(degrees, np.cumsum(list(map(len, pixels)))))
     return (feature._replace(rings=[next(rings) for _ in feature.rings]) for feature in features)
 
