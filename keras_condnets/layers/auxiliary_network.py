@@ -9,6 +9,7 @@ import keras
 from keras import layers, ops
 
 from keras_condnets.errors import InputError
+from keras_condnets.layers.arguments import channel_counts, flag, whole, whole_or_none
 from keras_condnets.layers.metadata import Column
 from keras_condnets.ops.resize import resize
 from keras_condnets.ops.windows import window_mean
@@ -17,7 +18,7 @@ from keras_condnets.types import Shape, Tensor
 
 @keras.saving.register_keras_serializable(package="keras_condnets")
 class AuxiliaryNetwork(keras.layers.Layer):
-    """Looks at the image, and gives `(z, predicted metadata)`. `z` is what modulates the main network.
+    """Takes the image, and gives `(z, predicted metadata)`. `z` is what modulates the main network.
 
     It is made frozen and loads frozen, because stock `fit` has no metadata loss to guide it, and the paper found that
     worse than no conditioning. `training.with_metadata` trains it.
@@ -43,8 +44,9 @@ class AuxiliaryNetwork(keras.layers.Layer):
     ) -> None:
         # Keras passes a change of `trainable` on to sublayers only if it is a change, so it must start out true.
         super().__init__(**kwargs | {"trainable": True})
-        self.columns, self.widths = tuple(columns), tuple(widths)
-        self.pool, self.cell, self.window, self.direct = pool, cell, window, direct
+        self.columns, self.widths = tuple(columns), channel_counts("widths", widths)
+        self.pool, self.cell = whole("pool", pool, 1, 64), whole_or_none("cell", cell)
+        self.window, self.direct = whole("window", window, 1, 1023), flag("direct", direct)
         if cell and (cell % 2 ** len(widths) or pool != 1):
             raise InputError(
                 f"A map of conditions needs pool=1, and a `cell` that {len(widths)} halvings divide. "
@@ -52,14 +54,14 @@ class AuxiliaryNetwork(keras.layers.Layer):
             )
         self.convolutions = [
             layers.Conv2D(width, 3, 2, "same", kernel_initializer="he_normal", dtype=self.dtype_policy, name=f"conv{i}")
-            for i, width in enumerate(widths, start=1)
+            for i, width in enumerate(self.widths, start=1)
         ]
         self.metadata_head = layers.Dense(sum(c.width for c in columns), dtype=self.variable_dtype, name="metadata")
         self.trainable = False
 
     @property
     def reach(self) -> int | None:
-        """How many pixels beyond its cell an entry of `z` sees, or None if it sees the whole image."""
+        """How far an entry's receptive field extends beyond its cell, in pixels. None if `z` is image-wide."""
         return self.cell and self.cell * (self.window // 2 + 1)
 
     def build(self, input_shape: Shape) -> None:

@@ -6,6 +6,7 @@ import keras
 from keras import ops
 
 from keras_condnets.errors import InputError, unknown
+from keras_condnets.layers.arguments import flag, number, positive, whole_or_none
 from keras_condnets.ops.cells import Grid
 from keras_condnets.ops.normalization import Moments, batch_moments, group_moments, normalize
 from keras_condnets.types import Shape, Tensor
@@ -67,30 +68,24 @@ class ConditionalNormalization(keras.layers.Layer):
         super().__init__(**{**kwargs, "autocast": False})
         if kind not in KINDS:
             raise unknown("kind of normalization", kind, KINDS)
-        for name, value in {"groups": groups, "window": window, "cell": cell}.items():
-            if value is not None and (type(value) is not int or value < 1):
-                raise InputError(f"`{name}` must be a positive integer or None. Received: {name}={value!r}")
+        groups, window = whole_or_none("groups", groups), whole_or_none("window", window, high=1023)
         if window is not None and window % 2 == 0:
             raise InputError(f"`window` must be odd, so that it has a centre. Received: window={window}")
         if kind != "group" and (groups or window):
             raise InputError(
                 f"`groups` and `window` need kind='group'. Received: kind={kind!r}, groups={groups}, window={window}"
             )
-        if not epsilon > 0:
-            raise InputError(f"`epsilon` must be positive. Received: epsilon={epsilon}")
-        if not 0 <= momentum <= 1:
-            raise InputError(f"`momentum` must be between 0 and 1. Received: momentum={momentum}")
         if synchronized and keras.backend.backend() != "tensorflow":
             raise InputError(f"`synchronized=True` needs the TensorFlow backend, not {keras.backend.backend()}.")
         self.kind = kind
         self.groups = groups
         self.window = window
-        self.cell = cell
-        self.epsilon = float(epsilon)
-        self.momentum = float(momentum)
-        self.center = center
-        self.scale = scale
-        self.synchronized = synchronized
+        self.cell = whole_or_none("cell", cell)
+        self.epsilon = positive("epsilon", epsilon)
+        self.momentum = number("momentum", momentum, 0, 1)
+        self.center = flag("center", center)
+        self.scale = flag("scale", scale)
+        self.synchronized = flag("synchronized", synchronized)
 
     def build(self, input_shape: Any) -> None:
         features, condition = _split_shapes(input_shape)

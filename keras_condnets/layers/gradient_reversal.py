@@ -5,6 +5,7 @@ from typing import Any
 import keras
 from keras import ops
 
+from keras_condnets.layers.arguments import number
 from keras_condnets.types import Shape, Tensor
 
 
@@ -18,7 +19,7 @@ class GradientReversal(keras.layers.Layer):
 
     def __init__(self, strength: float = 1.0, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        self.strength = strength
+        self.strength = number("strength", strength)
 
     def call(self, inputs: Tensor, strength: Tensor | None = None) -> Tensor:
         held = ops.stop_gradient(inputs)

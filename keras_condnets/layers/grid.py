@@ -5,6 +5,7 @@ from typing import Any
 import keras
 from keras import ops
 
+from keras_condnets.layers.arguments import whole
 from keras_condnets.types import Shape, Tensor
 
 
@@ -21,7 +22,7 @@ class PadToGrid(keras.layers.Layer):
 
     def __init__(self, grid: int, frame: int = 0, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        self.grid, self.frame = grid, frame
+        self.grid, self.frame = whole("grid", grid), whole("frame", frame, 0)
 
     def call(self, images: Tensor, training: bool | None = None) -> Tensor:
         if self.frame:
@@ -50,7 +51,7 @@ class CropLike(keras.layers.Layer):
 
     def __init__(self, frame: int = 0, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        self.frame = frame
+        self.frame = whole("frame", frame, 0)
 
     def call(self, inputs: list[Tensor], training: bool | None = None) -> Tensor:
         maps, images = inputs

@@ -6,6 +6,7 @@ import keras
 from keras import ops
 
 from keras_condnets.errors import InputError
+from keras_condnets.layers.arguments import positive, whole
 from keras_condnets.ops.windows import full_window_mean
 from keras_condnets.types import Shape, Tensor
 
@@ -25,14 +26,12 @@ class LocalContextNormalization(keras.layers.Layer):
 
     def __init__(self, window: int = 227, channels_per_group: int = 2, epsilon: float = 1e-5, **kwargs: Any) -> None:
         super().__init__(**{**kwargs, "autocast": False})
-        for name, value in {"window": window, "channels_per_group": channels_per_group, "epsilon": epsilon}.items():
-            if not value > 0:
-                raise InputError(f"`{name}` must be positive. Received: {name}={value!r}")
-        self.window, self.channels_per_group, self.epsilon = window, channels_per_group, epsilon
+        self.window, self.epsilon = whole("window", window, high=2**31 - 1), positive("epsilon", epsilon)
+        self.channels_per_group = whole("channels_per_group", channels_per_group)
 
     @property
     def reach(self) -> int:
-        """How many pixels away an input can affect an output."""
+        """The radius of its receptive field, in pixels."""
         return self.window - 1
 
     def build(self, input_shape: Shape) -> None:

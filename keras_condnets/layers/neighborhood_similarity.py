@@ -1,13 +1,12 @@
 """The neighborhood similarity layer."""
 
-import math
 from typing import Any
 
 import keras
-import numpy as np
 from keras import ops
 
 from keras_condnets.errors import InputError
+from keras_condnets.layers.arguments import MAX_NEIGHBORHOOD, flag, positive, whole, whole_or_none
 from keras_condnets.ops.similarity import neighborhood_similarity
 from keras_condnets.types import Shape, Tensor
 
@@ -20,7 +19,7 @@ class NeighborhoodSimilarity(keras.layers.Layer):
     or rotated. The layer has no weights, and usually follows a network's first convolution.
 
     Args:
-        size: The side of the square neighborhood, odd and at least 3.
+        size: The side of the square neighborhood, odd and from 3 to 101.
         include_center: Whether to keep the channel that compares a pixel with itself.
         centering_window: Centre each pixel on the mean of the N x N pixels around it, in place of the whole image's.
             Set it for a model that trains on crops or predicts in tiles.
@@ -52,23 +51,16 @@ class NeighborhoodSimilarity(keras.layers.Layer):
     ) -> None:
         # Without autocast, float32 features are not rounded to half precision on their way to a float32 mean.
         super().__init__(**{"autocast": False, **kwargs})
-        if not (isinstance(size, int | np.integer) and size >= 3 and size % 2):
-            raise InputError(f"`size` must be an odd whole number of at least 3. Received: size={size!r}")
-        if not (centering_window is None or (isinstance(centering_window, int | np.integer) and centering_window >= 2)):
-            raise InputError(
-                "`centering_window` must be None or a whole number of at least 2. "
-                f"Received: centering_window={centering_window!r}"
-            )
-        if not (isinstance(epsilon, int | float | np.floating) and 0 < epsilon < math.inf):
-            raise InputError(f"`epsilon` must be a positive number. Received: epsilon={epsilon!r}")
-        self.size = int(size)
-        self.include_center = bool(include_center)
-        self.centering_window = None if centering_window is None else int(centering_window)
-        self.epsilon = float(epsilon)
+        self.size = whole("size", size, 3, MAX_NEIGHBORHOOD)
+        if self.size % 2 == 0:
+            raise InputError(f"`size` must be odd, so that the neighborhood has a centre. Received: size={size}")
+        self.include_center = flag("include_center", include_center)
+        self.centering_window = whole_or_none("centering_window", centering_window, 2)
+        self.epsilon = positive("epsilon", epsilon)
 
     @property
     def reach(self) -> int | None:
-        """How many pixels away an input can affect an output, or None when the mean is image-wide."""
+        """The radius of its receptive field in pixels, or None when the mean is image-wide."""
         return None if self.centering_window is None else self.size // 2 + self.centering_window // 2
 
     def build(self, input_shape: Shape) -> None:

@@ -4,6 +4,7 @@ from typing import Any
 
 import keras
 
+from keras_condnets.layers.arguments import whole
 from keras_condnets.ops.resize import resize
 from keras_condnets.types import Shape, Tensor
 
@@ -17,7 +18,7 @@ class Resize(keras.layers.Layer):
 
     def __init__(self, size: int, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        self.size = size
+        self.size = whole("size", size)
 
     def call(self, images: Tensor) -> Tensor:
         resized = resize(keras.ops.cast(images, "float32"), self.size, self.size)

@@ -21,6 +21,8 @@ from functools import partial
 import keras
 
 from keras_condnets.models.adapt import adapt, freeze, unfreeze
+from keras_condnets.models.backbones import list_backbones
+from keras_condnets.models.backbones.backbone import WeightsUnavailable
 from keras_condnets.models.cifar_net import cifar_net
 from keras_condnets.models.conditioning import auxiliary_network, conditionalize, predict_metadata
 from keras_condnets.models.description import describe, redescribe
@@ -47,6 +49,7 @@ ARCHITECTURES: dict[str, Callable[..., keras.Model]] = {
 
 __all__ = [
     "ARCHITECTURES",
+    "WeightsUnavailable",
     "adapt",
     "auxiliary_network",
     "cifar_net",
@@ -55,6 +58,7 @@ __all__ = [
     "digit_net",
     "freeze",
     "insert_similarity",
+    "list_backbones",
     "predict_metadata",
     "redescribe",
     "resnet",

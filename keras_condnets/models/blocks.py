@@ -1,10 +1,13 @@
 """The pieces that every factory is made of."""
 
+import functools
+import inspect
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal, TypeAlias, get_args
+from typing import Any, Literal, ParamSpec, TypeAlias, get_args
 
-from keras import Input, layers
+from keras import Input, Model, layers
 
 from keras_condnets.errors import InputError, unknown
 from keras_condnets.layers import (
@@ -15,6 +18,7 @@ from keras_condnets.layers import (
     NeighborhoodSimilarity,
     Resize,
 )
+from keras_condnets.layers.arguments import MAX_NEIGHBORHOOD, MAX_WIDTH, flag, whole
 from keras_condnets.layers.described import TaskName, numbered
 from keras_condnets.types import Tensor
 
@@ -25,7 +29,36 @@ CENTERING_WINDOW = 25
 """Pixels across which a dense model's NSL takes its mean."""
 WINDOW = 3
 """Cells across which a dense model takes its group statistics."""
-IMAGENET_MEAN, IMAGENET_DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+MAX_PARAMETERS = 2**29
+"""Of one layer. More would take over 8 GB to train."""
+SHARED_ARGUMENTS: dict[str, Callable[[str, Any], Any]] = {
+    "num_classes": functools.partial(whole, low=0, high=2**16),
+    "channels": functools.partial(whole, low=0, high=MAX_WIDTH),
+    "input_size": whole,
+    "neighborhood": functools.partial(whole, low=3, high=MAX_NEIGHBORHOOD),
+    "groups": whole,
+    **dict.fromkeys(("parallel", "direct", "windowed"), flag),
+}
+P = ParamSpec("P")
+
+
+def factory(build: Callable[P, Model]) -> Callable[P, Model]:
+    """Check the arguments that factories share, before anything is built or downloaded."""
+    signature = inspect.signature(build)
+
+    @functools.wraps(build)
+    def checked(*args: P.args, **kwargs: P.kwargs) -> Model:
+        for name in kwargs.keys() - signature.parameters.keys():
+            raise unknown(f"argument of {build.__name__}", name, signature.parameters)
+        given = signature.bind(*args, **kwargs)
+        for name, value in given.arguments.items():
+            optional = "None" in str(signature.parameters[name].annotation)
+            if name in SHARED_ARGUMENTS and not (value is None and optional):
+                given.arguments[name] = SHARED_ARGUMENTS[name](name, value)
+        return build(*given.args, **given.kwargs)
+
+    return checked
 
 
 def image_input(task: TaskName, num_classes: int, channels: int, input_size: int | None) -> tuple[Tensor, Tensor]:
@@ -45,11 +78,11 @@ def classifier_input(num_classes: int, channels: int, input_size: int) -> tuple[
 
 
 def standardize(x: Tensor, imagenet: bool = False) -> Tensor:
-    """Bring pixels to about zero mean and unit deviation, with ImageNet's constants if its weights are to follow."""
+    """Bring pixels to about zero mean and unit variance, with ImageNet's constants if its weights are to follow."""
     if not imagenet:
         return layers.Rescaling(1 / 64, -2.0, name="rescale")(x)
-    scale = [1 / (255 * deviation) for deviation in IMAGENET_DEVIATION]
-    offset = [-mean / deviation for mean, deviation in zip(IMAGENET_MEAN, IMAGENET_DEVIATION, strict=True)]
+    scale = [1 / (255 * std) for std in IMAGENET_STD]
+    offset = [-mean / std for mean, std in zip(IMAGENET_MEAN, IMAGENET_STD, strict=True)]
     return layers.Rescaling(scale, offset, name="rescale")(x)
 
 
@@ -106,6 +139,13 @@ class Normalizer:
         settings = {"padding": "same", "use_bias": not self.removes_bias, "kernel_initializer": "he_normal"}
         x = layers.Conv2D(width, size, **settings, name=f"{name}_conv")(x)
         return layers.ReLU(name=f"{name}_relu")(self(x, f"{name}_norm", stride))
+
+
+def hidden_layer(x: Tensor, units: int, name: str) -> Tensor:
+    """A dense layer with a ReLU. After `Flatten`, its size grows with the image's area."""
+    if (count := x.shape[-1] * units) > MAX_PARAMETERS:
+        raise InputError(f"Layer {name!r} would have {count:,} parameters. Choose a smaller `input_size` or width.")
+    return layers.Dense(units, activation="relu", name=name)(x)
 
 
 def classifier_head(x: Tensor, num_classes: int) -> Tensor:

@@ -6,17 +6,21 @@ from typing import Any
 import keras
 from keras import layers
 
+from keras_condnets.layers.arguments import channel_counts, whole
 from keras_condnets.models.blocks import (
     Normalization,
     Normalizer,
     classifier_head,
     classifier_input,
+    factory,
+    hidden_layer,
     similarity,
     standardize,
 )
 from keras_condnets.models.conditioning import Metadata, Modulate, conditional_if
 
 
+@factory
 def cifar_net(
     num_classes: int = 10,
     *,
@@ -43,6 +47,8 @@ def cifar_net(
         depth: The number of convolutions in each block after the first.
         kernel_size: Their side, and the first one's.
     """
+    widths, depth = channel_counts("widths", widths), whole("depth", depth, 1, 32)
+    kernel_size = whole("kernel_size", kernel_size, 1, 31)
     normalize = Normalizer(normalization, groups, conditional=metadata is not None)
     image, x = classifier_input(num_classes, channels, input_size)
     x = standardize(x)
@@ -53,6 +59,6 @@ def cifar_net(
         x = layers.MaxPooling2D(3, 2, "same", name=f"block{block}_pool")(x)
         if block == 1:
             x = similarity(x, neighborhood, parallel)
-    x = layers.Dense(widths[-1], activation="relu", name="dense")(layers.Flatten(name="flatten")(x))
+    x = hidden_layer(layers.Flatten(name="flatten")(x), widths[-1], "dense")
     model = keras.Model(image, classifier_head(x, num_classes), name="cifar_net")
     return conditional_if(model, metadata, modulate, direct, auxiliary)

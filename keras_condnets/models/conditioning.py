@@ -11,11 +11,12 @@ from numpy.typing import NDArray
 from keras_condnets import layers as ours
 from keras_condnets.errors import InputError, unknown
 from keras_condnets.layers import AuxiliaryNetwork, ConditionalNormalization
+from keras_condnets.layers.arguments import MAX_WIDTH, whole
 from keras_condnets.layers.metadata import Column, columns_of
 from keras_condnets.models.blocks import WINDOW
 from keras_condnets.models.description import measured
 from keras_condnets.models.graph import Rewriter, all_layers, copy_of, graph_of
-from keras_condnets.models.receptive_field import reaches, tiling
+from keras_condnets.models.receptive_field import ReceptiveField, calls, tiling
 
 Metadata: TypeAlias = Mapping[str, Any]
 """For each column: a list of categories, a `(low, high)` tuple, or all of its training values."""
@@ -50,13 +51,16 @@ def conditionalize(
             network sees the first that holds images. If it is conditional already, its
             auxiliary network gets a head for the new `metadata`, and nothing else changes.
         metadata: For each column: a list of categories, a `(low, high)` tuple, or all of its training values.
-        kind: Give the layers batch or group statistics, whichever they had. That does change the model's answers.
+        kind: Give the layers batch or group statistics, whichever they had. That does change the model's predictions.
         modulate: Which normalisation layers: `"all"`, a U-Net's `"encoder"` or `"decoder"`, or a list of names.
         hidden: The width of the MLP between `z` and the modulation. The paper has 1024.
         windowed: For a dense model that `PadToGrid` begins and that tiles exactly, make the condition a map.
         **auxiliary: For `layers.AuxiliaryNetwork`: `widths`, `pool`, `window`, `direct`.
     """
     graph, columns = graph_of(model), columns_of(metadata)
+    hidden = whole("hidden", hidden, 1, MAX_WIDTH)
+    for key in auxiliary.keys() - {*AUXILIARY_SIZES, "direct"}:
+        raise unknown("argument of conditionalize", key, ("kind", "modulate", "windowed", "direct", *AUXILIARY_SIZES))
     if kind not in (None, *KINDS.values()):
         raise unknown("kind of normalization", kind, KINDS.values())
     if any(isinstance(layer, AuxiliaryNetwork) for layer in all_layers(graph)):
@@ -67,10 +71,10 @@ def conditionalize(
         return _NewMetadata(columns).rewrite(graph)
     if not any(len(x.shape) == 4 for x in graph.inputs):
         raise InputError(f"Expected a model with an input of images. Received: {[x.shape for x in graph.inputs]}")
-    grids = [layer.grid for layer in graph.layers if isinstance(layer, ours.PadToGrid)]
-    cell = grids[0] if windowed and grids and tiling(graph)["halo"] is not None else None
-    network = AuxiliaryNetwork(columns, cell=cell, name="auxiliary", **auxiliary)
-    return measured(_Conditioner(graph, _chosen(graph, modulate), network, hidden, kind).rewrite(graph))
+    chosen = _chosen(graph, modulate)
+    pad, strides = _cells(graph, chosen) if windowed else (None, {})
+    network = AuxiliaryNetwork(columns, cell=pad and pad.grid, name="auxiliary", **auxiliary)
+    return measured(_Conditioner(chosen, network, hidden, kind, pad, strides).rewrite(graph))
 
 
 def conditional_if(
@@ -84,6 +88,8 @@ def conditional_if(
     """How every factory ends. So a conditional model and its plain twin start from the same weights, seed for seed."""
     if metadata is None:
         return measured(model)
+    if not isinstance(auxiliary, Mapping | None):
+        raise InputError(f"`auxiliary` must be a dict with keys among {AUXILIARY_SIZES}. Received: {auxiliary!r}")
     for key in (auxiliary or {}).keys() - AUXILIARY_SIZES:
         raise unknown("size of the auxiliary network", key, AUXILIARY_SIZES)
     return conditionalize(model, metadata, modulate=modulate, direct=direct, windowed=windowed, **auxiliary or {})
@@ -110,9 +116,9 @@ def predict_metadata(model: keras.Model, images: Any, batch_size: int = 32) -> d
 
 
 def _chosen(model: keras.Model, modulate: str | Collection[str]) -> set[keras.Layer]:
-    """The layers to modulate, once it is certain that each can be, and that none is out of reach."""
+    """The layers to modulate, once it is certain that each can be, and that none is hidden in a subclassed layer."""
     found = [layer for layer in all_layers(model) if isinstance(layer, NORMALIZATIONS)]
-    if not isinstance(modulate, str):
+    if isinstance(modulate, Collection) and not isinstance(modulate, str):
         for name in set(modulate) - {layer.name for layer in found}:
             raise unknown("normalisation layer", name, [layer.name for layer in found])
         found = [layer for layer in found if layer.name in modulate]
@@ -140,13 +146,31 @@ def _chosen(model: keras.Model, modulate: str | Collection[str]) -> set[keras.La
     return set(found)
 
 
+def _cells(model: keras.Model, chosen: set[keras.Layer]) -> tuple[ours.PadToGrid | None, dict[keras.Layer, float]]:
+    """If a map of conditions fits the model: the layer that pads the image to its cells, and each layer's stride."""
+    uses = list(calls(model))
+    pads = [use for use in uses if isinstance(use.layer, ours.PadToGrid)]
+    strides = {(use.layer, use.field.stride) for use in uses if use.layer in chosen}
+    pads_the_image = len(pads) == 1 and pads[0].field == ReceptiveField(grid=pads[0].layer.grid)
+    # A layer that is shared between two resolutions would need two sizes of cell.
+    if pads_the_image and len(strides) == len(chosen) and tiling(model)["halo"] is not None:
+        return pads[0].layer, dict(strides)
+    return None, {}
+
+
 class _Conditioner(Rewriter):
     def __init__(
-        self, model: keras.Model, chosen: set[keras.Layer], network: AuxiliaryNetwork, hidden: int, kind: str | None
+        self,
+        chosen: set[keras.Layer],
+        network: AuxiliaryNetwork,
+        hidden: int,
+        kind: str | None,
+        pad: ours.PadToGrid | None,
+        strides: Mapping[keras.Layer, float],
     ) -> None:
         super().__init__()
         self.chosen, self.network, self.hidden, self.kind = chosen, network, hidden, kind
-        self.reaches = reaches(model) if network.cell else {}
+        self.pad, self.strides = pad, strides
         self.modulations: dict[keras.Layer, keras.Layer] = {}
 
     def needs_context(self, nested: keras.Model) -> bool:
@@ -160,6 +184,7 @@ class _Conditioner(Rewriter):
             outputs = super().apply(layer, *args, **kwargs)
             if isinstance(layer, PREPROCESSING) and args[0] is self.image:
                 self.image = outputs  # The auxiliary network sees what the main one sees.
+                self.pad = None if layer is self.pad else self.pad
             return outputs
         self._make_condition()
         if settings := self._replacement(layer):
@@ -167,15 +192,16 @@ class _Conditioner(Rewriter):
             return self.call_copy(
                 layer, [[args[0], self.context]], training, lambda: ConditionalNormalization(**settings)
             )
-        # A frozen or unusual layer keeps its own behaviour, and the modulation follows it.
+        # A layer with no stand-in keeps its own behaviour, and the modulation follows it.
         modulation = ConditionalNormalization("none", center=False, scale=False, name=f"{layer.name}_modulation")
         return self.modulations.setdefault(layer, modulation)([super().apply(layer, *args, **kwargs), self.context])
 
     def _make_condition(self) -> None:
         if self.context is None:
-            z, _ = self.network(self.image)
+            # A nested model pads the image out of the auxiliary network's sight.
+            z, _ = self.network(copy_of(self.pad, name="auxiliary_pad")(self.image) if self.pad else self.image)
             hidden = layers.Dense(self.hidden, activation="relu", name="modulation_hidden")(z)
-            # Adam moves every weight at one pace, so without this the modulation's pace would grow with the width.
+            # Adam's steps have one size for every weight, so without this a wider MLP would change faster.
             self.context = layers.Rescaling(1 / math.sqrt(self.hidden), name="condition")(hidden)
 
     def _replacement(self, layer: keras.Layer) -> dict[str, Any] | None:
@@ -185,7 +211,10 @@ class _Conditioner(Rewriter):
         unusual = any(value for key, value in config.items() if key.endswith(("_regularizer", "_constraint", "renorm")))
         if kind is None or unusual or not layer.trainable:
             if self.kind not in (None, kind):
-                raise InputError(f"Layer {layer.name!r} is frozen or unusual, so `kind` cannot change its statistics.")
+                raise InputError(
+                    f"`kind` cannot change the statistics of layer {layer.name!r}. It is frozen, has a regulariser, a "
+                    "constraint or renorm, or is neither a batch nor a group normalisation."
+                )
             return None
         keys = {"name", "dtype", "epsilon", "momentum", "center", "scale", "synchronized"}
         keys |= {"groups", "window", "cell"} if self.kind in (None, kind) else set()
@@ -193,7 +222,7 @@ class _Conditioner(Rewriter):
         if settings.get("groups") == -1:  # Keras's way of asking for a group for each channel.
             settings["groups"] = layer.output.shape[-1]
         if self.network.cell:
-            settings["cell"] = round(self.network.cell / self.reaches[id(layer.output)].stride)
+            settings["cell"] = round(self.network.cell / self.strides[layer])
             if settings["kind"] == "group":
                 settings.setdefault("window", WINDOW)
         return settings

@@ -6,10 +6,20 @@ from typing import Any
 import keras
 from keras import layers
 
-from keras_condnets.models.blocks import Normalization, Normalizer, classifier_head, classifier_input, similarity
+from keras_condnets.layers.arguments import whole
+from keras_condnets.models.blocks import (
+    Normalization,
+    Normalizer,
+    classifier_head,
+    classifier_input,
+    factory,
+    hidden_layer,
+    similarity,
+)
 from keras_condnets.models.conditioning import Metadata, Modulate, conditional_if
 
 
+@factory
 def digit_net(
     num_classes: int = 10,
     *,
@@ -26,10 +36,10 @@ def digit_net(
 ) -> keras.Model:
     """Two convolutions and three dense layers (Tasdizen et al., Figure 2). See `models` for the arguments.
 
-    With `neighborhood=11`, NSL gives as many maps as it takes, so the network has exactly its plain twin's weights.
+    With `neighborhood=11`, NSL gives as many maps as it takes, so the network has as many parameters as without it.
     """
     normalize = Normalizer(normalization, groups, conditional=metadata is not None)
-    image, x = classifier_input(num_classes, channels, input_size)
+    image, x = classifier_input(num_classes, channels, whole("input_size", input_size, 16))
     x = layers.Rescaling(1 / 256, name="rescale")(x)
     # Pooling before the ReLU gives the same numbers for a quarter of the work.
     x = layers.Conv2D(121, 5, name="conv1")(x)
@@ -40,7 +50,7 @@ def digit_net(
     x = layers.MaxPooling2D(name="pool2")(x)
     x = layers.ReLU(name="relu2")(normalize(x, "norm2"))
     x = layers.Flatten(name="flatten")(x)
-    x = layers.Dense(100, activation="relu", name="dense1")(x)
-    x = layers.Dense(100, activation="relu", name="dense2")(x)
+    x = hidden_layer(x, 100, "dense1")
+    x = hidden_layer(x, 100, "dense2")
     model = keras.Model(image, classifier_head(x, num_classes), name="digit_net")
     return conditional_if(model, metadata, modulate, direct, auxiliary)

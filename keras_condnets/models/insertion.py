@@ -29,7 +29,7 @@ def insert_similarity(
             convolution's activation.
         size: The side of the neighborhood.
         centering_window: As in `layers.NeighborhoodSimilarity`. By default a window for a dense model, so that its
-            answer does not depend on how an image is cut, and the whole image for a classifier.
+            prediction does not depend on how an image is cut, and the whole image for a classifier.
     """
     graph = graph_of(model)
     maps = [layer for layer in all_layers(graph) if _gives_a_map(layer)]
@@ -42,7 +42,7 @@ def insert_similarity(
         raise InputError(f"NSL needs a feature map (batch, height, width, channels), which {after!r} does not compute.")
     if any(layer.name == f"{named[0].name}_similarity" for layer in maps):
         raise InputError(f"{model.name} has NSL after {named[0].name!r} already.")
-    if isinstance(centering_window, str):
+    if centering_window == "auto":
         centering_window = CENTERING_WINDOW if len(graph.outputs[0].shape) == 4 else None
     return measured(_Inserter(named[0], size, centering_window).rewrite(graph))
 
@@ -60,7 +60,7 @@ def _first_activation(maps: list[keras.Layer]) -> list[keras.Layer]:
 
 
 class _Inserter(Rewriter):
-    def __init__(self, after: keras.Layer, size: int, centering_window: int | None) -> None:
+    def __init__(self, after: keras.Layer, size: int, centering_window: Any) -> None:
         super().__init__()
         self.after, name = after, f"{after.name}_similarity"
         self.similarity = NeighborhoodSimilarity(size, centering_window=centering_window, name=name)

@@ -1,89 +1,117 @@
-"""How far a model looks, which decides where tiles may start and how much they must overlap."""
+"""A model's receptive field, which decides where tiles may start and how much they must overlap."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import astuple, dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 from keras import layers
 
 from keras_condnets import layers as ours
-from keras_condnets.models.graph import graph_of
+from keras_condnets.models.graph import graph_of, is_graph
+from keras_condnets.types import Tensor
 
 POINTWISE = (
     *(layers.Activation, layers.ReLU, layers.LeakyReLU, layers.ELU, layers.Softmax, layers.Identity, layers.Dense),
     *(layers.Add, layers.Subtract, layers.Multiply, layers.Average, layers.Maximum, layers.Concatenate),
     *(layers.BatchNormalization, layers.Normalization, layers.Rescaling, layers.Dropout, layers.SpatialDropout2D),
-    *(layers.ZeroPadding2D, ours.Described, ours.CropLike),
+    *(layers.ZeroPadding2D, ours.Described, ours.CropLike, ours.BackboneInput),
 )
 SLIDING = (layers.Conv2D, layers.DepthwiseConv2D, layers.SeparableConv2D, layers.MaxPooling2D, layers.AveragePooling2D)
 
 
 @dataclass(frozen=True)
-class Reach:
+class ReceptiveField:
     """Of a feature map, in pixels of the image."""
 
     stride: float = 1
     grid: int = 1
     """Moving the image by a multiple of this moves the map, and changes nothing else."""
     halo: float = 0
-    """How far beyond its own pixels a value sees. Infinite if it sees the whole image, or if that is not known."""
-    relayed: float = 0
-    """How much further it sees through windowed group statistics, each layer's resting on the one's before."""
+    """How far beyond its own pixels a value depends on the image. Infinite for all of it, or if that is not known."""
+    indirect: float = 0
+    """How much further it depends on the image through the statistics of stacked windowed normalisations."""
 
 
-UNKNOWN = Reach(halo=math.inf)
-MOST_RELAYS = 6
-"""Each relay weakens a pixel's effect several times over. Past this many cells, it is lost in float32's rounding."""
+class Call(NamedTuple):
+    """An output of one use of a layer. A shared layer has several uses."""
+
+    layer: Any
+    output: Tensor
+    field: ReceptiveField
+
+
+INDIRECT_CELLS = 6
+"""Influence decays several-fold with each stacked windowed normalisation. Past this many cells, rounding hides it."""
 
 
 def tiling(model: keras.Model) -> dict[str, Any]:
     """The `grid` and `halo` of a model's `Description`."""
-    whole = reaches(model).get(id(model.outputs[0]), UNKNOWN)
     if len(model.outputs[0].shape) != 4 or any(model.inputs[0].shape[1:3]):
         return {"grid": 1, "halo": None}
-    halo = whole.halo + min(whole.relayed, MOST_RELAYS * whole.grid)
+    whole = receptive_fields(model)[id(model.outputs[0])]
+    halo = whole.halo + min(whole.indirect, INDIRECT_CELLS * whole.grid)
     return {"grid": whole.grid, "halo": None if math.isinf(halo) else math.ceil(halo / whole.grid) * whole.grid}
 
 
-def reaches(model: keras.Model) -> dict[int, Reach]:
-    """The reach of a model's tensors, by `id`. Whatever follows a nested model or a shared layer is unknown."""
+def receptive_fields(model: keras.Model) -> dict[int, ReceptiveField]:
+    """The receptive field of every tensor in a model and in the models nested in it, by `id`."""
+    inputs = dict.fromkeys(map(id, graph_of(model).inputs), ReceptiveField())
+    return inputs | {id(call.output): call.field for call in calls(model)}
+
+
+reaches = receptive_fields
+
+
+def calls(model: keras.Model, inputs: list[ReceptiveField] | None = None) -> Iterator[Call]:
+    """Every use of a layer from input to output, also inside nested models. `inputs` are the fields of the model's."""
     graph = graph_of(model)
-    found = dict.fromkeys(map(id, graph.inputs), Reach())
-    for operation in graph.operations:
-        if not isinstance(operation, layers.InputLayer | keras.Model):
-            before = _merged([found.get(id(x), UNKNOWN) for x in keras.tree.flatten(operation.input)])
-            found |= dict.fromkeys(map(id, keras.tree.flatten(operation.output)), _after(operation, before))
-    return found
+    found = dict(zip(map(id, graph.inputs), inputs or [ReceptiveField()] * len(graph.inputs), strict=False))
+    # Keras's public `layer.input` and `layer.output` tell only of a layer's first use.
+    for _, nodes in sorted(graph._nodes_by_depth.items(), reverse=True):
+        for node in (node for node in nodes if node.input_tensors):
+            layer, before = node.operation, [found[id(x)] for x in node.input_tensors]
+            if is_graph(layer):
+                inner = list(calls(layer, before))
+                yield from inner
+                fields = dict(zip(map(id, layer.inputs), before, strict=False))
+                fields |= {id(call.output): call.field for call in inner}
+                after = [fields[id(x)] for x in layer.outputs]
+            else:
+                after = [_after(layer, _merged(before))] * len(node.outputs)
+            for x, field in zip(node.outputs, after, strict=True):
+                found[id(x)] = field
+                yield Call(layer, x, field)
 
 
-def _merged(inputs: list[Reach]) -> Reach:
-    strides, grids, halos, relayed = zip(*map(astuple, inputs), strict=True)
-    return Reach(min(strides), math.lcm(*grids), max(halos), max(relayed))
+def _merged(inputs: list[ReceptiveField]) -> ReceptiveField:
+    strides, grids, halos, indirect = zip(*map(astuple, inputs), strict=True)
+    return ReceptiveField(min(strides), math.lcm(*grids), max(halos), max(indirect))
 
 
-def _after(layer: Any, before: Reach) -> Reach:
-    zoom, cell, reach, relay = 1.0, 1, math.inf, 0
+def _after(layer: Any, before: ReceptiveField) -> ReceptiveField:
+    zoom, cell, radius, indirect = 1.0, 1, math.inf, 0
     if isinstance(layer, POINTWISE) or type(layer).__name__ in ("Add", "Multiply", "Concatenate", "Relu"):
-        reach = 0
+        radius = 0
     elif isinstance(layer, ours.PadToGrid):
-        cell, reach = layer.grid, 0
+        cell, radius = layer.grid, 0
     elif isinstance(layer, SLIDING) and len(set(layer.strides)) == 1:
         size = max(getattr(layer, "kernel_size", None) or layer.pool_size)
         span, zoom = (size - 1) * max(getattr(layer, "dilation_rate", [1])), layer.strides[0]
-        reach = 0 if span < zoom else span if layer.padding == "valid" else math.ceil(span / 2)
+        radius = 0 if span < zoom else span if layer.padding == "valid" else math.ceil(span / 2)
     elif isinstance(layer, layers.Conv2DTranspose):
-        zoom, reach = 1 / min(layer.strides), math.ceil(max(layer.kernel_size) / min(layer.strides))
+        zoom, radius = 1 / min(layer.strides), math.ceil(max(layer.kernel_size) / min(layer.strides))
     elif isinstance(layer, layers.UpSampling2D) and layer.interpolation in ("nearest", "bilinear"):
-        zoom, reach = 1 / min(layer.size), 1 if layer.interpolation == "nearest" else 2
+        zoom, radius = 1 / min(layer.size), 1 if layer.interpolation == "nearest" else 2
     elif isinstance(layer, ours.ConditionalNormalization) and (layer.kind != "group" or layer.window):
         cell = layer.cell or 1
-        reach, relay = 0, (layer.window or 1) // 2 * cell
+        radius, indirect = 0, (layer.window or 1) // 2 * cell
     elif isinstance(layer, ours.AuxiliaryNetwork) and layer.reach and layer.cell:
-        zoom, reach = layer.cell, layer.reach
+        zoom, radius = layer.cell, layer.reach
     elif isinstance(layer, ours.NeighborhoodSimilarity | ours.LocalContextNormalization) and layer.reach is not None:
-        reach = layer.reach
+        radius = layer.reach
     grid = math.lcm(before.grid, math.ceil(before.stride * max(zoom, cell)))
-    return Reach(
-        before.stride * zoom, grid, before.halo + reach * before.stride, before.relayed + relay * before.stride
+    return ReceptiveField(
+        before.stride * zoom, grid, before.halo + radius * before.stride, before.indirect + indirect * before.stride
     )

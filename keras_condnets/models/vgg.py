@@ -6,11 +6,14 @@ from typing import Any
 import keras
 from keras import layers
 
+from keras_condnets.layers.arguments import whole
 from keras_condnets.models.blocks import (
     Normalization,
     Normalizer,
     classifier_head,
     classifier_input,
+    factory,
+    hidden_layer,
     similarity,
     standardize,
 )
@@ -20,6 +23,7 @@ BLOCKS = ((1, 2), (2, 2), (4, 3), (8, 3), (8, 3))
 """Each block's width as a multiple of the first's, and its number of convolutions."""
 
 
+@factory
 def vgg16(
     num_classes: int = 2,
     *,
@@ -39,6 +43,7 @@ def vgg16(
 
     `width` is the first block's, and scales all the others. NSL follows the first block.
     """
+    width = whole("width", width, 1, 256)
     normalize = Normalizer(normalization, groups, conditional=metadata is not None)
     image, x = classifier_input(num_classes, channels, input_size)
     x = standardize(x)
@@ -50,7 +55,7 @@ def vgg16(
             x = similarity(x, neighborhood, parallel)
     x = layers.Flatten(name="flatten")(x)
     for i in (1, 2):
-        x = layers.Dense(64 * width, activation="relu", name=f"dense{i}")(x)
+        x = hidden_layer(x, 64 * width, f"dense{i}")
         x = layers.Dropout(0.5, name=f"dropout{i}")(x)
     model = keras.Model(image, classifier_head(x, num_classes), name="vgg16")
     return conditional_if(model, metadata, modulate, direct, auxiliary)

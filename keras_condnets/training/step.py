@@ -10,8 +10,8 @@ import keras
 import tensorflow as tf
 
 from keras_condnets.errors import InputError
-from keras_condnets.models import imagenet
 from keras_condnets.models.graph import all_layers, with_policy
+from keras_condnets.models.pretrained import pretrained_variables
 from keras_condnets.runtime import has_bfloat16
 from keras_condnets.training.batches import Batch
 from keras_condnets.training.distribute import Cluster
@@ -72,7 +72,7 @@ class Step:
         with cluster.strategy.scope():
             self.objective = Objective(self.model, plan)
             trained = [variable for part in self.objective.parts for variable in part.trainable_weights]
-            pretrained = set(map(id, imagenet.resnet_variables(self.model) if plan.starts_from_imagenet else []))
+            pretrained = set(map(id, pretrained_variables(self.model)))
             by_share: dict[float, list[keras.Variable]] = defaultdict(list)
             for variable in trained:
                 by_share[settings.pretrained_rate if id(variable) in pretrained else 1].append(variable)

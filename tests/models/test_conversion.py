@@ -111,7 +111,30 @@ def test_a_windowed_model_stays_windowed():
     assert kc.models.describe(model).halo > kc.models.describe(plain).halo
 
 
-def test_other_metadata_gets_a_new_head_and_leaves_the_answers():
+@pytest.mark.parametrize("classes", [1, 2])
+def test_a_nested_unet_keeps_exact_tiles(classes):
+    image = keras.Input((None, None, 3))
+    model = conditionalize(keras.Model(image, kc.models.unet(classes, widths=(4, 4))(image)), SITES)
+    for weight in model.weights:
+        if weight.name.endswith("_kernel"):
+            weight.assign(keras.random.normal(weight.shape))
+    halo = kc.models.describe(model).halo
+    wide = np.random.default_rng(0).uniform(0, 255, (1, 9, 2 * halo + 85, 3)).astype("float32")
+    tile = model(wide[:, :, 32 : 48 + 2 * halo])[:, :, halo : halo + 16]
+    np.testing.assert_allclose(tile, model(wide)[:, :, 32 + halo : 48 + halo], atol=1e-5)
+
+
+@pytest.mark.parametrize("nest", [False, True])
+def test_every_use_of_a_shared_layer_widens_the_halo(nest):
+    shared, image = layers.Conv2D(3, 5, padding="same"), keras.Input((None, None, 3))
+    shared = keras.Sequential([keras.Input((None, None, 3)), shared]) if nest else shared
+    model = keras.Model(image, shared(shared(shared(image))))
+    impulse = np.zeros((1, 1, 31, 3), "float32")
+    impulse[0, 0, 15] = 1
+    assert kc.models.describe(model).halo == np.flatnonzero(np.any(model(impulse), -1)).max() - 15 == 6
+
+
+def test_other_metadata_gets_a_new_head_and_leaves_the_predictions():
     model = kc.models.cifar_net(widths=(4,), metadata=SITES)
     model.get_layer("block1_norm").shift_kernel.assign(np.ones((64, 4)))
     other = conditionalize(model, {"age": (20, 90)})

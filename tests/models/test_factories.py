@@ -123,7 +123,7 @@ def test_only_the_chosen_part_is_modulated(modulate, parts):
         (partial(unet, widths="original", normalization=None, channels=1), 31_030_658),
     ],
 )
-def test_full_sizes_have_the_published_number_of_weights(model, count):
+def test_full_sizes_have_the_published_number_of_parameters(model, count):
     assert sum(np.prod(weight.shape) for weight in model().trainable_weights) == count
 
 
@@ -159,3 +159,37 @@ def test_one_class_is_a_heat_map():
     model = SMALL["unet"](1)
     assert kc.models.describe(model).task == "detection"
     assert 0 < np.median(model(images_for(model))) < 0.5
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (partial(unet, 10**9), "`num_classes` as a whole number"),
+        (partial(unet, "2"), "num_classes='2'"),
+        (partial(unet, channels=None), "`channels`"),
+        (partial(unet, widths=(8, 10**6)), r"widths\[1\]"),
+        (partial(unet, widths=[4] * 40), "10 levels"),
+        (partial(unet, widths=8), "`widths` must list"),
+        (partial(unet, neighborhood=10001), "`neighborhood`"),
+        (partial(unet, neighbourhood=5), "Did you mean 'neighborhood'"),
+        (partial(unet, windowed="no"), "True or False"),
+        (partial(unet, encoder=["resnet18"]), "Unknown backbone"),
+        (partial(unet, widths=(4, 4), metadata=METADATA, auxiliary=3), "`auxiliary`"),
+        (partial(unet, widths=(4, 4), metadata=METADATA, auxiliary={"hidden": 10**9}), "`hidden`"),
+        (partial(unet, widths=(4, 4), metadata=METADATA, modulate=3), "part to modulate"),
+        (partial(digit_net, input_size=8), "from 16"),
+        (partial(digit_net, input_size=8000), "parameters"),
+        (partial(cifar_net, depth=10**6), "`depth`"),
+        (partial(vgg16, width=2.5), "`width`"),
+        (partial(resnet, weights=True), "Expected `weights`"),
+        (partial(kc.layers.NeighborhoodSimilarity, 99999), "`size`"),
+        (partial(kc.layers.LocalContextNormalization, "5"), "`window`"),
+        (partial(kc.layers.ConditionalNormalization, epsilon="small"), "`epsilon`"),
+        (partial(kc.layers.Resize, (8, 8)), "`size`"),
+        (partial(kc.layers.PadToGrid, 0), "`grid`"),
+        (partial(kc.layers.GradientReversal, float("nan")), "`strength`"),
+    ],
+)
+def test_absurd_sizes_and_wrong_types_are_refused(make, message):
+    with pytest.raises(kc.InputError, match=message):
+        make()

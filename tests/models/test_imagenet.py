@@ -8,20 +8,15 @@ pytestmark = pytest.mark.huggingface
 TIMM = "timm/resnet18.a1_in1k"
 
 
-@pytest.mark.parametrize(("depth", "weights"), [(18, "imagenet"), (18, TIMM), (50, "timm/resnet50.a1_in1k")])
+@pytest.mark.parametrize(("depth", "weights"), [(18, "imagenet"), (18, TIMM), (50, "imagenet")])
 def test_the_resnets_name_real_photographs(depth, weights):
-    try:
-        model = kc.models.resnet(depth=depth, weights=weights)
-    except kc.InputError as error:
-        if weights == "imagenet" and "Cannot download" in str(error):
-            pytest.skip("this mirror of Hugging Face lacks torchvision's weights")
-        raise
+    model = kc.models.resnet(depth=depth, weights=weights)
     names = kc.models.describe(model).class_names
     assert "cat" in names[np.argmax(model(skimage.data.chelsea()[None]))]
     assert names[np.argmax(model(skimage.data.coffee()[None]))] == "espresso"
 
 
-def test_methods_and_new_bands_leave_the_pretrained_answer_as_it_was():
+def test_methods_and_new_bands_leave_the_pretrained_prediction_as_it_was():
     photo = skimage.data.coffee()[None]
     plain = kc.models.resnet(weights=TIMM)
     both = kc.models.resnet(weights=TIMM, channels=4, neighborhood=5, metadata={"site": [1, 2]})

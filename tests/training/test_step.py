@@ -2,7 +2,6 @@ import numpy as np
 import pytest
 
 import keras_condnets as kc
-from keras_condnets.models import imagenet
 from keras_condnets.training.batches import batches
 from keras_condnets.training.build import build_model
 from keras_condnets.training.distribute import join_cluster
@@ -21,9 +20,9 @@ def moves(recipe, numbers):
         yield {v.path: v.numpy() - old for v, old in zip(model.weights, before, strict=True)}
 
 
+@pytest.mark.huggingface
 @pytest.mark.parametrize(("start", "share"), [("resnet18_imagenet", 0.1), ("resnet18", 1)])
-def test_only_layers_with_imagenet_weights_learn_slowly(recipe, monkeypatch, start, share):
-    monkeypatch.setattr(imagenet, "with_weights", lambda model, *_, **__: model)
+def test_only_layers_with_imagenet_weights_learn_slowly(recipe, start, share):
     recipe = recipe.updated({"model.from": start, "model.options": {"stages": 1}, "training.optimizer": "sgd"})
     (slow,), (full,) = moves(recipe, [3]), moves(recipe.updated({"training.pretrained_rate": 1}), [3])
     for path, expected in {"conv1/kernel": share, "layer1_1_bn2/gamma": share, "head/kernel": 1}.items():

@@ -20,13 +20,13 @@ def shift_products(u: Tensor, size: int, include_center: bool) -> Products:
     margin, length, half = radius * pitch + radius, bands.height * pitch - 2 * radius, len(steps) // 2
     # Loops are quick along the last axis if it is long. So few channels go first, and many stay last.
     depth = int(channels > _MOST_CHANNELS_FIRST)
-    turn = ops.convert_to_tensor if depth else ops.transpose
+    arrange = ops.convert_to_tensor if depth else ops.transpose
 
     def split(x: Tensor) -> list[Tensor]:
-        return [turn(flatten(band)) for band in bands.split(x)]
+        return [arrange(flatten(band)) for band in bands.split(x)]
 
     def join(lines: list[Tensor]) -> Tensor:
-        return bands.join(list(map(turn, lines)), line(bands.height) * pitch, line(width))
+        return bands.join(list(map(arrange, lines)), line(bands.height) * pitch, line(width))
 
     def shift(lines: Tensor, step: Tensor, before: Tensor = 0) -> Tensor:
         pixels = slice(margin + step - before, margin + step + length)
