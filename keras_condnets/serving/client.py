@@ -1,17 +1,22 @@
-"""A served model, as a function on this side of the network."""
+"""The client of a served model, over TF Serving's REST or gRPC API."""
 
+import base64
 import re
-from typing import Self
+from numbers import Real
+from typing import Any, NamedTuple, Self
+from urllib.parse import unquote
 
+import grpc
 import numpy as np
+import requests
 from numpy.typing import ArrayLike
 
-from keras_condnets.errors import InputError
+from keras_condnets.errors import InputError, require_type, root_cause
 from keras_condnets.serving import protocol
-from keras_condnets.serving.transports import Address, Grpc, Rest
 from keras_condnets.types import Array
 
-_MODEL = r"(?P<name>[^/:]+)(?:/versions/(?P<version>\d+)|/labels/(?P<label>[^/:]+))?"
+MAX_TIMEOUT = 86_400
+_MODEL = r"(?P<name>[^/:]+)(?:/versions/(?P<version>[0-9]{1,18})|/labels/(?P<label>[^/:]+))?"
 _URL = re.compile(
     rf"(?:(?P<rest>https?)|(?P<grpc>grpcs?))://(?P<host>[^/]+)"
     rf"(?P<path>(?(rest)(?:/.*)?/v1/models|(?:/v1/models)?)/{_MODEL})(?::predict)?/?",
@@ -37,13 +42,15 @@ def connect(url: str, timeout: float = 60.0) -> "Client":
             after it to choose a version.
         timeout: The seconds to wait for each reply.
     """
+    require_type("url", url, str, "text")
+    require_type("timeout", timeout, Real, "a number of seconds")
     if not (match := _URL.fullmatch(url.strip())):
         raise InputError(f"Expected http://HOST:8501/v1/models/NAME or grpc://HOST:8500/NAME. Received: {url}")
-    if not timeout > 0:
-        raise InputError(f"`timeout` must be positive. Received: {timeout}")
+    if isinstance(timeout, bool) or not 0 < timeout <= MAX_TIMEOUT:
+        raise InputError(f"`timeout` must be positive, and at most {MAX_TIMEOUT:,} seconds. Received: {timeout}")
     address = Address((match["rest"] or match["grpc"]).lower(), *match.group(*Address._fields[1:]))
     place = f"{address.scheme}://{address.host.rpartition('@')[2]}{address.path}"
-    return Client((Rest if match["rest"] else Grpc)(address, timeout), place)
+    return Client((Rest if match["rest"] else Grpc)(address, float(timeout)), place)
 
 
 class Client:
@@ -51,12 +58,12 @@ class Client:
 
     Attributes:
         description: The served model's task, class names, threshold, working scale, grid and halo.
-        channels: Those that it takes.
-        max_pixels: The most that it takes in one image or tile.
+        channels: The number of channels that it takes.
+        max_pixels: The most pixels that it takes in one image or tile.
         fingerprint: A hash of its weights and description.
     """
 
-    def __init__(self, transport: Rest | Grpc, url: str) -> None:
+    def __init__(self, transport: "Rest | Grpc", url: str) -> None:
         self.url, self._transport = url, transport
         try:
             manifest = protocol.Manifest.parse(self._ask(protocol.DESCRIBE, b"")["manifest"])
@@ -67,9 +74,15 @@ class Client:
         self.max_pixels, self.fingerprint = manifest.max_tile_pixels, manifest.fingerprint
 
     def __call__(self, images: ArrayLike) -> Array:
-        batch = np.asarray(images)
-        if batch.ndim != 4 or batch.shape[-1] != self.channels:
-            raise InputError(f"Expected images of shape (batch, height, width, {self.channels}), got {batch.shape}.")
+        expected = f"Expected images as numbers of shape (batch, height, width, {self.channels})."
+        try:
+            batch = np.asarray(images)
+        except ValueError as error:
+            raise InputError(f"{expected} Received: images of different sizes") from error
+        if batch.ndim != 4 or batch.shape[-1] != self.channels or not batch.size or batch.dtype.kind not in "buif":
+            raise InputError(f"{expected} Received: {batch.dtype} of shape {batch.shape}")
+        if batch.size > protocol.MAX_VALUES:
+            raise InputError(f"A request holds at most {protocol.MAX_VALUES:,} values. Received: shape {batch.shape}")
         reply = self._ask(protocol.TILES, protocol.pack(batch))
         if reply["fingerprint"].decode() != self.fingerprint:
             raise InputError(
@@ -98,3 +111,82 @@ class Client:
         except InputError as error:
             foreign = " Only a model exported by keras-condnets can be used." if f'"{signature}"' in str(error) else ""
             raise InputError(f"{self.url}: {error}{foreign}") from error
+
+
+class Address(NamedTuple):
+    scheme: str
+    host: str
+    path: str
+    """The model's REST path, with any prefix that a proxy adds."""
+    name: str
+    version: str | None
+    label: str | None
+
+
+class Rest:
+    """Sends one string to a signature, and returns one string for each output. So does `Grpc`."""
+
+    def __init__(self, address: Address, timeout: float) -> None:
+        self.url, self.timeout = f"{address.scheme}://{address.host}{address.path}:predict", timeout
+        self.session = requests.Session()
+
+    def __call__(self, signature: str, content: bytes) -> dict[str, bytes]:
+        body = protocol.rest_request(signature, content)
+        try:
+            # The images go where the user said, and nowhere else.
+            response = self.session.post(self.url, json=body, timeout=self.timeout, allow_redirects=False)
+        except requests.Timeout as error:
+            raise TimeoutError from error
+        except requests.RequestException as error:
+            raise ConnectionError(root_cause(error)) from error
+        try:
+            reply = response.json()
+            if "error" in reply:
+                raise InputError(f"The server says: {reply['error']}")
+            (outputs,) = reply["predictions"]
+            return {name: _as_bytes(value) for name, value in outputs.items()}
+        except InputError:
+            raise
+        except (ValueError, LookupError, TypeError, AttributeError) as error:
+            raise InputError(f"Not TF Serving's reply: HTTP {response.status_code}, {response.text[:200]!r}") from error
+
+    def close(self) -> None:
+        self.session.close()
+
+
+def _as_bytes(value: Any) -> bytes:
+    return value.encode() if isinstance(value, str) else base64.b64decode(value["b64"])
+
+
+class Grpc:
+    def __init__(self, address: Address, timeout: float) -> None:
+        options = [("grpc.max_receive_message_length", -1)]  # The default of 4 MB is less than one large tile.
+        if address.scheme == "grpcs":
+            self.channel = grpc.secure_channel(address.host, grpc.ssl_channel_credentials(), options)
+        else:
+            self.channel = grpc.insecure_channel(address.host, options)
+        self.predict = self.channel.unary_unary(
+            "/tensorflow.serving.PredictionService/Predict",
+            protocol.PredictRequest.SerializeToString,
+            protocol.PredictResponse.FromString,
+        )
+        self.timeout = timeout
+        self.model_spec = {
+            "name": unquote(address.name),
+            "version": address.version and {"value": int(address.version)},
+            "version_label": address.label and unquote(address.label),
+        }
+
+    def __call__(self, signature: str, content: bytes) -> dict[str, bytes]:
+        try:
+            reply = self.predict(protocol.predict_request(signature, [content], **self.model_spec), self.timeout)
+        except grpc.RpcError as error:
+            if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
+                raise TimeoutError from error
+            if error.code() == grpc.StatusCode.UNAVAILABLE:
+                raise ConnectionError(error.details()) from error
+            raise InputError(f"The server says: {error.details()}") from error
+        return {output.name: protocol.unpack(output.tensor)[0] for output in reply.outputs}
+
+    def close(self) -> None:
+        self.channel.close()

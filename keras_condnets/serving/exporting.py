@@ -1,25 +1,30 @@
-"""Exporting a model as the next numbered version in a folder."""
+"""Exporting a model as the next numbered version in a folder, with the config files and commands that serve it."""
 
 import hashlib
 import math
+import os
+import re
+import shlex
+import shutil
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import NamedTuple
 
 import keras
+import tensorflow as tf
 
 from keras_condnets import zoo
-from keras_condnets.errors import InputError, unknown
+from keras_condnets.errors import InputError, as_path, naming, require_count, require_type, unknown
 from keras_condnets.models.graph import in_float32
-from keras_condnets.serving import deployment, saved_model
-from keras_condnets.serving.checking import sample_images
-from keras_condnets.serving.converting import LiteRT, Onnx
+from keras_condnets.serving import saved_model
+from keras_condnets.serving.converters import LiteRT, Onnx
 from keras_condnets.serving.model_card import README, render_card
 from keras_condnets.serving.protocol import Manifest
-from keras_condnets.serving.versions import add_version, versions
+from keras_condnets.serving.signatures import RAGGED
+from keras_condnets.serving.verify import sample_requests
 from keras_condnets.storage import refuse_to_overwrite, write_json, write_text
-from keras_condnets.tasks import task_of
+from keras_condnets.tasks import TASKS, task_of
 from keras_condnets.types import PathLike
 from keras_condnets.zoo.cards import CARD
 
@@ -27,6 +32,28 @@ MAX_PIXELS = 2**26
 """For a model that brings every image to a size of its own: memory goes to decoding."""
 MAX_NETWORK_PIXELS = 2**23
 """For an image that goes through the network as it is, where each pixel takes hundreds of bytes."""
+MANIFEST = f"{saved_model.EXTRAS}/manifest.json"
+
+MODELS_CONFIG, BATCHING_CONFIG, MOUNT = "models.config", "batching.config", "/models"
+POLICY = " model_version_policy { latest { num_versions: 3 } }"
+"""By default a server unloads a version as soon as the next one appears, and /versions/N then gives 404."""
+
+# The server queues requests by signature, whatever their shapes, and fails a whole batch whose shapes differ.
+BATCHING = """\
+# For --enable_batching --batching_parameters_file=... As written, each image runs by itself, so that requests of any
+# sizes work. Change the 1 below to 64 to merge requests, if no client sends images of mixed sizes to serving_default.
+{}
+batch_timeout_micros {{ value: 2000 }}
+max_enqueued_batches {{ value: 16384 }}
+# Padding would change the statistics of an image, and so its prediction.
+pad_variable_length_inputs: false
+"""
+SPLIT_REQUESTS = """\
+max_execution_batch_size { value: 1 }
+max_batch_size { value: 64 }
+enable_large_batch_splitting { value: true }"""
+WHOLE_REQUESTS = "max_batch_size { value: 1 }"
+"""For outputs in `RAGGED`: the server cannot join the replies to a split request if their lengths differ."""
 
 
 class Format(NamedTuple):
@@ -59,9 +86,13 @@ def export(
         format: `"savedmodel"` for TF Serving, `"onnx"` or `"litert"`.
         max_pixels: The server refuses a larger image. By default 2**26 if the model shrinks it, and otherwise 2**23.
     """
+    require_type("model", model, keras.Model | str | os.PathLike, "a Keras model, a zoo name or a path")
+    require_type("format", format, str, "text")
+    if max_pixels is not None:
+        require_count("max_pixels", max_pixels, most=2**31 - 1)  # The graph counts pixels in int32.
     if format.lower() not in FORMATS:
         raise unknown("format", format, FORMATS)
-    chosen, folder = FORMATS[format.lower()], Path(folder).expanduser()
+    chosen, folder = FORMATS[format.lower()], as_path("folder", folder)
     _check_folder(folder, chosen)
     source = None if isinstance(model, keras.Model) else zoo.locate(model)
     card = zoo.card(source) if source and source.is_dir() else None
@@ -72,33 +103,73 @@ def export(
         draft = Path(scratch, "version")
         draft.mkdir()
         # REST has no half precision, and a stock server lacks some of its ops.
-        chosen.write(in_float32(network), manifest, draft)
+        try:
+            chosen.write(in_float32(network), manifest, draft)
+        except tf.errors.OpError as error:  # TensorFlow reports a full disk in its own classes.
+            raise InputError(f"Cannot export {network.name}: {error.message[-300:]}. Nothing was written.") from error
         extras = draft / saved_model.EXTRAS
-        write_json(extras / "manifest.json", manifest.to_json())
+        write_json(draft / MANIFEST, manifest.to_json())
         write_text(extras / README, render_card(folder.resolve().name, manifest.description, manifest.channels, card))
         if card:
             write_json(extras / CARD, card)
-        version = add_version(draft, folder)
-    if chosen.file == saved_model.FILE:
-        deployment.write_configs(folder, [deployment.served_name(folder)])
-    return version
+        if chosen.file == saved_model.FILE:  # First, so that a failure here leaves no version.
+            _write_configs(folder, [_served_name(folder)], [draft, *versions(folder)])
+        return add_version(draft, folder)
 
 
 def export_zoo(folder: PathLike, *, max_pixels: int | None = None, overwrite: bool = False) -> Path:
     """Export every pretrained model into `folder`, with one `models.config` that serves them all. Returns `folder`.
 
     Args:
-        overwrite: Replace a `models.config` that says something else.
+        overwrite: Add them to a `models.config` that was edited and lacks some. What it holds already stays.
     """
-    folder, names = Path(folder).expanduser(), zoo.list_models()
-    config, text = folder / deployment.MODELS_CONFIG, deployment.models_config(names)
-    if config.exists() and config.read_text(encoding="utf-8") != text:
+    folder, names = as_path("folder", folder), zoo.list_models()
+    require_type("overwrite", overwrite, bool, "True or False")
+    config = folder / MODELS_CONFIG
+    edited = "" if _is_generated(config) else _read(config)
+    listed = _listed_models(edited)
+    missing = [name for name in names if name not in listed]
+    if edited and missing:
         refuse_to_overwrite(config, overwrite=overwrite)
     for name in names:
         export(zoo.loading.ROOT / name, folder / name, max_pixels=max_pixels)
-    write_text(config, text)
-    deployment.write_configs(folder, names)
+    if edited and missing:
+        text, found = re.subn(r"(?m)^\s*model_config_list\s*:?\s*\{", rf"\g<0>\n{_entries(missing)}", edited, count=1)
+        write_text(config, text if found else f"{edited}\n{_models_config(names)}")
+    # A model that the user exported beside the zoo, and listed in the same form, stays listed.
+    names = [*dict.fromkeys([*names, *_listed_models(_read(config))])]
+    _write_configs(folder, names, [version for name in names for version in versions(folder / name)])
     return folder
+
+
+def instructions(path: PathLike) -> str:
+    """The shell commands that serve and call what `export` or `export_zoo` returned.
+
+    The ports open on this machine only, because TF Serving has no authentication.
+    """
+    path = as_path("path", path).resolve()
+    if (path / saved_model.FILE).exists():
+        version, folder = path, path.parent
+        listed = _listed_models(_read(folder / MODELS_CONFIG))  # The folder may have been renamed since.
+        name = listed[0] if len(listed) == 1 else _served_name(folder)
+        mount = f"{MOUNT}/{name}"
+    elif found := sorted(path.glob(f"*/[0-9]*/{saved_model.FILE}")):
+        version, folder, name, mount = versions(found[0].parents[1])[-1], path, found[0].parents[1].name, MOUNT
+    else:
+        raise InputError(f"Expected a SavedModel version or an exported zoo. {path} is neither.")
+    url, container = f"http://localhost:8501/v1/models/{name}", f"serving-{_served_name(folder)}"
+    # The image's own entry point is a shell that passes no signal on, and as process 1 the server would ignore them.
+    server = ["docker", "run", "--rm", "--init", "--name", container, "--platform", "linux/amd64"]
+    server += ["-p", "127.0.0.1:8500:8500", "-p", "127.0.0.1:8501:8501", "-v", f"{folder}:{mount}:ro"]
+    server += ["--entrypoint", "tensorflow_model_server", "tensorflow/serving", "--port=8500", "--rest_api_port=8501"]
+    commands = {
+        "Start the server": [*server, f"--model_config_file={mount}/{MODELS_CONFIG}"],
+        "Send it a sample request": ["curl", "-d", f"@{version / saved_model.SAMPLE_REQUEST}", f"{url}:predict"],
+        "Or your own images": ["keras-condnets", "predict", url, "IMAGES", "--out", "results"],
+    }
+    lines = [f"{title}:\n  {shlex.join(words)}" for title, words in commands.items()]
+    lines.append(f"Stop it with Ctrl-C, or docker stop {container}.")
+    return "\n".join([*lines, "For an NVIDIA GPU, add --gpus all after run, and use tensorflow/serving:latest-gpu."])
 
 
 def _check_folder(folder: Path, chosen: Format) -> None:
@@ -113,7 +184,7 @@ def _check_folder(folder: Path, chosen: Format) -> None:
 
 
 def _manifest(model: keras.Model, max_pixels: int | None) -> Manifest:
-    _, height, width, channels = sample_images(model).shape
+    _, height, width, channels = sample_requests(model).shape
     if max_pixels is not None and max_pixels < height * width:
         raise InputError(f"`max_pixels` must allow the {width} x {height} warm-up image. Received: {max_pixels}")
     task = task_of(model)
@@ -122,7 +193,71 @@ def _manifest(model: keras.Model, max_pixels: int | None) -> Manifest:
     for variable in model.weights:
         digest.update(variable.numpy().tobytes())
     shrinks = task.working_size((MAX_PIXELS, MAX_PIXELS)) != (MAX_PIXELS, MAX_PIXELS)
-    limit = max_pixels or (MAX_PIXELS if shrinks else MAX_NETWORK_PIXELS)
+    limit = int(max_pixels or 0) or (MAX_PIXELS if shrinks else MAX_NETWORK_PIXELS)
     # Whatever the server would make of an image itself, a client may send it too.
     tile_limit = max(MAX_NETWORK_PIXELS, math.prod(task.working_size((1, 1)))) if shrinks else limit
     return Manifest(task.description, channels, limit, tile_limit, digest.hexdigest())
+
+
+def versions(folder: Path) -> list[Path]:
+    """The versions in a model's folder, oldest first."""
+    return sorted((path for path in folder.glob("*") if path.name.isdecimal()), key=lambda path: int(path.name))
+
+
+def add_version(finished: Path, folder: Path) -> Path:
+    """Move `finished` into `folder` under the next number, all at once: a server loads any numbered folder."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder, prefix=".partial-") as scratch:
+        draft = Path(shutil.move(finished, scratch))  # Between file systems, this is a slow copy.
+        while True:
+            target = folder / str(max((int(path.name) for path in versions(folder)), default=0) + 1)
+            try:
+                return draft.rename(target)
+            except OSError:
+                # A rename never replaces a folder with something in it: another export took this number first.
+                if not target.exists():
+                    raise
+
+
+def _served_name(folder: Path) -> str:
+    """The folder's name, without the characters that a URL or a container's name may not have."""
+    return re.sub(r"[^\w.-]", "_", folder.resolve().name, flags=re.ASCII)
+
+
+def _entries(names: Iterable[str]) -> str:
+    """A server needs absolute paths, so these are the paths inside the container."""
+    return "".join(
+        f'  config {{ name: "{name}" base_path: "{MOUNT}/{name}" model_platform: "tensorflow"{POLICY} }}\n'
+        for name in names
+    )
+
+
+def _models_config(names: Iterable[str]) -> str:
+    return f"model_config_list {{\n{_entries(names)}}}\n"
+
+
+def _read(config: Path) -> str:
+    with naming(config):
+        return config.read_text(encoding="utf-8") if config.exists() else ""
+
+
+def _listed_models(config: str) -> list[str]:
+    return re.findall(r"""(?m)^[^#\n]*?\bname\s*:\s*["']([^"']+)""", config)
+
+
+def _is_generated(config: Path) -> bool:
+    """Whether a `models.config` is absent, or holds nothing but what an export writes or, without `POLICY`, wrote."""
+    generated = _models_config(_listed_models(text := _read(config)))
+    return text in ("", generated, generated.replace(POLICY, ""))
+
+
+def _write_configs(folder: Path, names: list[str], served: Iterable[Path]) -> None:
+    """Write the config files for the versions in `served`. A file that the user has edited stays as it is."""
+    models, batching = folder / MODELS_CONFIG, folder / BATCHING_CONFIG
+    if _is_generated(models):
+        listed = _listed_models(_read(models))
+        write_text(models, _models_config(listed if len(listed) > len(names) else names))
+    if _read(batching) in ("", BATCHING.format(SPLIT_REQUESTS)):
+        manifests = (Manifest.parse(path.read_bytes()) for version in served for path in version.glob(MANIFEST))
+        is_ragged = any(TASKS[manifest.description.task].output in RAGGED for manifest in manifests)
+        write_text(batching, BATCHING.format(WHOLE_REQUESTS if is_ragged else SPLIT_REQUESTS))

@@ -17,7 +17,10 @@ from keras_condnets.errors import InputError
 from keras_condnets.layers import Description
 from keras_condnets.types import Array
 
-FORMAT = 1
+FORMAT = 2
+"""Format 1 lacks some fields of `Description`, and their defaults say what it meant."""
+MAX_VALUES = 2**29 - 2**10
+"""As many float32 as fit a request: a protocol buffer ends at 2 GiB."""
 PIXELS, BYTES, TILES, DESCRIBE = "serving_default", "serve_bytes", "serve_tiles", "describe"
 INPUTS = {PIXELS: "image", BYTES: "image_bytes", TILES: "tiles_bytes", DESCRIBE: "anything"}
 """The name of each signature's one input."""
@@ -45,7 +48,7 @@ class Manifest:
     @classmethod
     def parse(cls, text: bytes) -> Self:
         content = json.loads(text)
-        if (found := content.pop("format")) != FORMAT:
+        if (found := content.pop("format")) not in (1, FORMAT):
             raise InputError(f"The export has format {found}, and this release reads {FORMAT}. Upgrade keras-condnets.")
         return cls(Description(**content.pop("description")), **content)
 

@@ -1,4 +1,4 @@
-"""Writing a SavedModel that a stock TF Serving can run, and proving it."""
+"""Writing a SavedModel that a stock TF Serving can run, and checking it."""
 
 import json
 from pathlib import Path
@@ -10,10 +10,10 @@ import tensorflow as tf
 
 from keras_condnets.data import read_image
 from keras_condnets.inference.network import KerasNetwork
-from keras_condnets.serving import protocol
-from keras_condnets.serving.checking import Fault, blaming, check_last_layer, compare, keras_answer, sample_images
+from keras_condnets.serving import protocol, verify
 from keras_condnets.serving.protocol import BYTES, DESCRIBE, PIXELS, TILES, Manifest
-from keras_condnets.serving.signatures import Signatures
+from keras_condnets.serving.signatures import Signatures, central_crop
+from keras_condnets.serving.verify import Fault, compare
 from keras_condnets.storage import write_text
 from keras_condnets.tasks.task import resample
 from keras_condnets.types import Array
@@ -26,7 +26,7 @@ HALF_PRECISION = (tf.float16.as_datatype_enum, tf.bfloat16.as_datatype_enum)
 def write(model: keras.Model, manifest: Manifest, folder: Path) -> None:
     """Write the SavedModel, its warm-up records and a sample request. Then reload it and replay those records."""
     signatures = Signatures(KerasNetwork(model), manifest)
-    with blaming(model, _trial):
+    with verify.naming_the_layer(model, _trial):
         scan(signatures.forward.graph.as_graph_def())
         archive = keras.export.ExportArchive()
         archive.track(model)
@@ -34,7 +34,8 @@ def write(model: keras.Model, manifest: Manifest, folder: Path) -> None:
             archive.add_endpoint(name, run, [spec])
         archive.write_out(str(folder), verbose=False)
 
-        batches = _requests(signatures, sample_images(model), folder / "sample.png")
+        batches = _requests(signatures, verify.sample_requests(model), folder / "sample.png")
+        batches[TILES] = [protocol.pack(verify.sample_images(model))]
         _verify(model, signatures, folder, batches)
 
     (folder / EXTRAS).mkdir()
@@ -62,13 +63,15 @@ def scan(graph: Any) -> None:
 
 
 def _trial(model: keras.Model, inputs: Array) -> None:
-    run = tf.function(lambda x: model(x)).get_concrete_function(tf.constant(inputs))
-    scan(run.graph.as_graph_def())
-    compare(run(tf.constant(inputs)).numpy(), keras_answer(model, inputs))
+    scan(tf.function(lambda x: model(x)).get_concrete_function(inputs).graph.as_graph_def())
+    verify.compare_traced(model, inputs)
 
 
 def _requests(signatures: Signatures, images: Array, scratch: Path) -> dict[str, Any]:
-    """One batch for each signature. The pixels are those that `predict` would read from the file."""
+    """A batch for each signature that takes whole images, and for `describe`.
+
+    The pixels are those that `predict` would read from the file.
+    """
     bands, value_range = signatures.task.description.bands, signatures.task.description.value_range
     batches: dict[str, Any] = {}
     if BYTES in signatures.endpoints():
@@ -80,7 +83,7 @@ def _requests(signatures: Signatures, images: Array, scratch: Path) -> dict[str,
         pixels = read_image(scratch, channels=signatures.channels, bands=bands, value_range=value_range)
         images = pixels[None].astype(np.float32)
         scratch.unlink()
-    return batches | {PIXELS: images, TILES: [protocol.pack(images)], DESCRIBE: [b""]}
+    return batches | {PIXELS: images, DESCRIBE: [b""]}
 
 
 def _verify(model: keras.Model, signatures: Signatures, folder: Path, batches: dict[str, Any]) -> None:
@@ -93,11 +96,13 @@ def _verify(model: keras.Model, signatures: Signatures, folder: Path, batches: d
     except tf.errors.OpError as error:
         raise Fault(f"fails once exported: {error.message[-500:]}") from error
 
-    images = batches[PIXELS]
-    expected = keras_answer(model, images)
+    tiles, images, crop = verify.sample_images(model), batches[PIXELS], signatures.task.description.crop
+    verify.compare_traced(model, tiles)
+    expected = signatures.predictor.network(tiles)
     compare(protocol.unpack(replies[TILES]["probabilities_bytes"][0]), expected)
-    check_last_layer(model, expected)
-    (predicted,) = signatures.predictor.probabilities([(images[0], None)])
+    verify.check_last_layer(model, expected)
+    image = central_crop(images, crop)[0].numpy() if crop else images[0]
+    (predicted,) = signatures.predictor.probabilities([(image, None)])
     at_full_size = np.asarray(resample(predicted, images.shape[1:3])) if signatures.task.dense else predicted
     compare(replies[PIXELS]["probabilities"][0], at_full_size)
     for name, found in replies.get(BYTES, {}).items():

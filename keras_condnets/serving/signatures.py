@@ -1,9 +1,10 @@
-"""The graphs that a server runs. docs/serving.md lists their inputs and outputs."""
+"""The graphs that a server runs, and what they reply. docs/serving.md lists their inputs and outputs."""
 
 import json
+import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import NamedTuple, TypeAlias
 
 import tensorflow as tf
 
@@ -11,12 +12,64 @@ from keras_condnets.inference import Predictor
 from keras_condnets.inference.network import KerasNetwork
 from keras_condnets.inference.tiling import Blended
 from keras_condnets.serving import decoding
-from keras_condnets.serving.answers import ANSWERS, RAGGED, Answer, Outputs, resized, size_of
-from keras_condnets.serving.blending import blended
 from keras_condnets.serving.protocol import BYTES, DESCRIBE, INPUTS, PIXELS, TILES, Manifest
 from keras_condnets.serving.refusals import only_if, within_limit
-from keras_condnets.tasks.task import fit_side
+from keras_condnets.tasks import Task
+from keras_condnets.tasks.detection import move_points
+from keras_condnets.tasks.task import fit_side, resample
 from keras_condnets.types import Tensor
+
+Outputs: TypeAlias = dict[str, Tensor]
+GraphSize: TypeAlias = tuple[Tensor, Tensor]
+
+RAGGED = frozenset({"points"})
+"""The outputs whose length differs from image to image. In a batch they are padded with zeros."""
+
+
+class Reply(NamedTuple):
+    brief: Outputs
+    maps: Outputs
+    """As large as the image. A REST request cannot choose among outputs, so only `serving_default` has these."""
+
+
+def _label(task: Task, probabilities: Tensor, size: GraphSize) -> Reply:
+    index = task.decide(probabilities)
+    label = tf.gather(task.description.class_names, index)
+    return Reply({"label": label, "probability": tf.gather(probabilities, index), "probabilities": probabilities}, {})
+
+
+def _mask(task: Task, probabilities: Tensor, size: GraphSize) -> Reply:
+    probabilities = resized(probabilities, size)
+    classes = tf.cast(task.decide(probabilities), "int32")
+    counts = tf.math.bincount(classes, minlength=task.classes, maxlength=task.classes, dtype="int32")
+    picture = tf.io.encode_png(tf.cast(classes * (255 if task.classes == 2 else 1), "uint8")[..., None])
+    # REST encodes a string as base64 only if its name ends in `_bytes`.
+    brief = {"mask_png_bytes": picture, "coverage": tf.cast(counts / tf.size(classes), "float32")}
+    return Reply(brief, {"mask": tf.cast(classes, "uint8"), "probabilities": probabilities})
+
+
+def _points(task: Task, heat: Tensor, size: GraphSize) -> Reply:
+    peaks = tf.where(task.decide(heat[None])[0])
+    working, full = (tuple(tf.cast(side, "float32") for side in sides) for sides in (size_of(heat), size))
+    xy = move_points(tf.cast(tf.reverse(peaks, [1]), "float32"), working, full)
+    points = tf.concat([xy, tf.gather_nd(heat, peaks)], axis=1)
+    return Reply({"points": points, "count": tf.shape(points)[0]}, {"probabilities": resized(heat, size)})
+
+
+REPLIES: dict[str, Callable[[Task, Tensor, GraphSize], Reply]] = {"label": _label, "mask": _mask, "points": _points}
+"""By `Task.output`: the reply for one image of a given size, from its probabilities at working scale."""
+
+
+def size_of(image: Tensor) -> GraphSize:
+    shape = tf.shape(image)
+    return shape[0], shape[1]
+
+
+def resized(image: Tensor, size: GraphSize) -> Tensor:
+    """`resample`, skipped when the size turns out to be right already."""
+    is_right = tf.reduce_all(tf.stack(size_of(image)) == tf.stack(size))
+    result = tf.cond(is_right, lambda: image, lambda: resample(image, size))
+    return tf.ensure_shape(result, (None, None, image.shape[-1]))
 
 
 class Signatures:
@@ -37,19 +90,19 @@ class Signatures:
         }
 
     def pixels(self, images: Tensor) -> Outputs:
-        # A server feeds whatever it is sent, whatever the declared shape, and `tf.rank` would answer from the latter.
+        # A server feeds whatever it is sent, whatever the declared shape, and `tf.rank` would be read from the latter.
         shape = tf.raw_ops.Shape(input=images)
         fits = (tf.raw_ops.Rank(input=images) == 4) & (shape[-1] == self.channels) & (shape[0] > 0)
         images = only_if(fits, images, f"Expected a shape of [batch height width {self.channels}], got {{}}.", shape)
         images = within_limit(images, *size_of(images[0]), self.manifest.max_pixels)
-        return self._respond(images, lambda image: image, lambda answer: answer.brief | answer.maps)
+        return self._respond(images, lambda image: image, lambda reply: reply.brief | reply.maps)
 
     def files(self, files: Tensor) -> Outputs:
         read = partial(decoding.decode, manifest=self.manifest)
-        return self._respond(files, read, lambda answer: answer.brief)
+        return self._respond(files, read, lambda reply: reply.brief)
 
     def tiles(self, batches: Tensor) -> Outputs:
-        """The bare model, on arrays packed by `protocol.pack`: far smaller and quicker to read than JSON numbers."""
+        """The network alone, with no crop or resizing, on arrays from `protocol.pack`: far smaller than JSON."""
 
         def run(packed: Tensor) -> Outputs:
             words = tf.io.decode_raw(packed, "int32")
@@ -64,18 +117,18 @@ class Signatures:
         facts = {"manifest": json.dumps(self.manifest.to_json()), "fingerprint": self.manifest.fingerprint}
         return {name: tf.fill(tf.shape(anything), text) for name, text in facts.items()}
 
-    def _respond(self, items: Tensor, read: Callable[[Tensor], Tensor], pick: Callable[[Answer], Outputs]) -> Outputs:
-        def answer(probabilities: Tensor, size: Any) -> Outputs:
-            return pick(ANSWERS[self.task.name](self.task, probabilities, size))
+    def _respond(self, items: Tensor, read: Callable[[Tensor], Tensor], pick: Callable[[Reply], Outputs]) -> Outputs:
+        def reply(probabilities: Tensor, size: GraphSize) -> Outputs:
+            return pick(REPLIES[self.task.output](self.task, probabilities, size))
 
         def alone(item: Tensor) -> Outputs:
             image = read(item)
-            return answer(self._probabilities(self._at_working_scale(image)), size_of(image))
+            return reply(self._probabilities(self._at_working_scale(image)), size_of(image))
 
         if not self.spec.shape[1:].is_fully_defined():
             return each(alone, items)
         batch = each(lambda item: {"image": self._at_working_scale(read(item))}, items)["image"]
-        return each(lambda probabilities: answer(probabilities, self.spec.shape[1:3]), self.forward(batch))
+        return each(lambda probabilities: reply(probabilities, self.spec.shape[1:3]), self.forward(batch))
 
     def _probabilities(self, image: Tensor) -> Tensor:
         if self.task.dense and isinstance(tiling := self.predictor.tiling, Blended):
@@ -83,6 +136,11 @@ class Signatures:
         return self.forward(image[None])[0]
 
     def _at_working_scale(self, image: Tensor) -> Tensor:
+        if crop := self.task.description.crop:
+            message = f"The image has {{}} x {{}} pixels, and the model takes its central {crop} x {crop}."
+            height, width = size_of(image)
+            image = only_if(tf.minimum(height, width) >= crop, image, message, width, height)
+            image = central_crop(image[None], crop)[0]
         size, image_size = size_of(image), self.task.description.image_size
         if side := self.spec.shape[1]:
             image = resized(image, (side, side))
@@ -102,3 +160,40 @@ def each(run: Callable[[Tensor], Outputs], items: Tensor) -> Outputs:
     }
     stacked = tf.map_fn(once, items, fn_output_signature=specs, parallel_iterations=1)
     return {name: value.to_tensor() if name in RAGGED else value for name, value in stacked.items()}
+
+
+def central_crop(images: Tensor, side: int) -> Tensor:
+    """The central square of each image in a batch. A smaller image is an error in any runtime."""
+    shape = tf.shape(images)
+    top, left = (tf.maximum(0, (shape[axis] - side) // 2) for axis in (1, 2))
+    # The size stays unknown to the graph, because LiteRT's converter crashes on resizing a known size.
+    rows, columns = tf.range(top, top + side), tf.range(left, left + side)
+    square = tf.gather(tf.gather(images, rows, axis=1), columns, axis=2)
+    # ONNX Runtime turns those into slices, which would stop at the edge in silence.
+    return tf.reshape(square, [shape[0], tf.size(rows), tf.size(columns), images.shape[-1]])
+
+
+def blended(forward: Callable[[Tensor], Tensor], image: Tensor, side: int) -> Tensor:
+    """`tiling.Blended` as a graph: tiles of `side` that overlap by half and fade out, one axis at a time."""
+
+    def flip(x: Tensor) -> Tensor:
+        return tf.transpose(x, (1, 0, 2))
+
+    def strip(rows: Tensor) -> Tensor:
+        return flip(_along_rows(lambda tile: flip(forward(flip(tile)[None])[0]), flip(rows), side))
+
+    return _along_rows(strip, image, side)
+
+
+def _along_rows(run: Callable[[Tensor], Tensor], image: Tensor, side: Tensor) -> Tensor:
+    length = tf.shape(image)[0]
+    side = tf.minimum(side, length)
+    starts = tf.concat([tf.range(0, length - side, tf.maximum(1, side // 2)), [length - side]], axis=0)
+    rows = starts[:, None] + tf.range(side)
+    outputs = tf.map_fn(
+        lambda tile: run(tf.gather(image, tile)), rows, fn_output_signature="float32", parallel_iterations=1
+    )
+    fade = tf.sin((tf.cast(tf.range(side), "float32") + 0.5) * math.pi / tf.cast(side, "float32")) ** 2
+    weights = tf.broadcast_to(fade, tf.shape(rows))[..., None, None]
+    total, weight = (tf.math.unsorted_segment_sum(x, rows, length) for x in (outputs * weights, weights))
+    return total / weight

@@ -20,7 +20,7 @@ def fine_tuned(model, targets, loss="sparse_categorical_crossentropy", **adaptat
 
 
 def at_median_threshold(model):
-    """An untrained model says much the same everywhere. At its median, a wrong threshold changes the answer."""
+    """An untrained model says much the same everywhere. At its median, a wrong threshold changes the prediction."""
     image = kc.data.as_pixels(data.astronaut()[::8, ::8], channels=model.inputs[0].shape[-1])
     kc.models.redescribe(model, threshold=float(np.median(model(image[None])[..., -1])))
     return model
@@ -30,6 +30,13 @@ def classifier():
     model = kc.models.cifar_net(widths=(4,), input_size=12, neighborhood=3)
     model = fine_tuned(model, np.array([0, 1]), class_names=["sain", "lésion"], threshold=0.01)
     model.get_layer("head").bias.assign([2, 0])  # The second class is the less likely, yet past its threshold.
+    return model
+
+
+def cropping():
+    model = kc.models.cifar_net(widths=(4,), input_size=12)
+    model.get_layer("head").kernel.assign(RNG.normal(0, 3, model.get_layer("head").kernel.shape))
+    kc.models.redescribe(model, crop=16)
     return model
 
 
@@ -67,7 +74,7 @@ def exported(tmp_path_factory):
     @cache
     def export(name):
         keras.utils.set_random_seed(0)
-        makers = {make.__name__: make for make in (classifier, segmenter, detector, conditionalized, image_wide)}
+        makers = {f.__name__: f for f in (classifier, cropping, segmenter, detector, conditionalized, image_wide)}
         source = makers[name]() if name in makers else name
         return kc.zoo.as_model(source), kc.serving.export(source, tmp_path_factory.mktemp("models") / name)
 

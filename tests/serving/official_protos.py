@@ -44,6 +44,7 @@ found = {
     "port": server.add_insecure_port("127.0.0.1:0"),
     "warmed": {request.model_spec.signature_name: sorted(run(request)) for request in requests},
     "models": [[entry.name, entry.base_path, entry.model_platform] for entry in config.model_config_list.config],
+    "versions": [entry.model_version_policy.latest.num_versions for entry in config.model_config_list.config],
 }
 server.start()
 print(json.dumps(found), flush=True)

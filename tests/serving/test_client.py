@@ -5,6 +5,7 @@ import socket
 import subprocess
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from PIL import Image
 from typer.testing import CliRunner
 
 import keras_condnets as kc
+from keras_condnets.serving.protocol import Manifest
 from keras_condnets_cli.main import app
 from tests.loopback import serving
 
@@ -81,6 +83,7 @@ def test_warm_up_records_and_the_config_parse_with_the_official_protos(official)
     assert official["warmed"].keys() == {"serving_default", "serve_bytes", "serve_tiles", "describe"}
     assert official["warmed"]["serve_bytes"] == ["coverage", "mask_png_bytes"]
     assert official["models"] == [["segmenter", "/models/segmenter", "tensorflow"]]
+    assert official["versions"] == [3]
 
 
 def test_the_client_learns_the_description_and_its_tiles_are_not_rescaled(exported, server):
@@ -159,6 +162,32 @@ def test_one_result_never_mixes_two_versions(exported, rest, models, monkeypatch
             client(IMAGES)
 
 
+def test_a_manifest_of_format_1_is_read_and_a_future_one_refused():
+    description = {"task": "classification", "class_names": ["a", "b"], "threshold": 0.25, "input_size": 28}
+    description |= dict.fromkeys(["image_size", "pixel_size", "halo", "bands", "value_range", "preprocessing"])
+    content = {"description": description | {"grid": 1, "point_radius": 5}, "channels": 3, "fingerprint": "f"}
+    content |= {"max_pixels": 9, "max_tile_pixels": 4}
+    expected = Manifest(kc.layers.Description("classification", ("a", "b"), 0.25, 28), 3, 9, 4, "f")
+    assert Manifest.parse(json.dumps(content | {"format": 1}).encode()) == expected
+    assert expected.to_json()["format"] == 2
+    with pytest.raises(kc.InputError, match="Upgrade"):
+        Manifest.parse(json.dumps(content | {"format": 3}).encode())
+
+
+def test_wrong_arguments_are_refused_before_anything_is_sent(rest):
+    for timeout in ("5", None, True, 0, float("nan"), float("inf")):
+        with pytest.raises(kc.InputError, match="`timeout`"):
+            kc.serving.connect(f"{rest}/segmenter", timeout)
+    for url in (None, Path(rest), f"{rest}/segmenter/versions/{10**30}"):
+        with pytest.raises(kc.InputError, match="Expected"):
+            kc.serving.connect(url)
+    huge = np.broadcast_to(0, (1, 10**5, 10**5, 3))
+    with kc.serving.connect(f"{rest}/segmenter") as client:
+        for images in ("a.png", None, [IMAGES[0], IMAGES[0, :5]], IMAGES[:0], IMAGES.astype(str), huge):
+            with pytest.raises(kc.InputError, match="Received"):
+                client(images)
+
+
 def test_servers_are_told_from_published_entries():
     assert all(map(kc.serving.is_server_url, ["HTTP://h:8501/v1/models/a", "https://h/x/v1/models/a", "grpc://h:1/a"]))
     assert not any(map(kc.serving.is_server_url, ["https://h/models/a", "hf://a/b", "v1/models/a", Path("a")]))
@@ -187,6 +216,9 @@ def test_a_real_server_answers_the_first_request(exported, pictures, tmp_path):
                 time.sleep(0.1)
             reply = requests.post(f"{url}:predict", (version / "assets.extra/request.json").read_bytes(), timeout=30)
             assert base64.b64decode(reply.json()["predictions"][0]["mask_png_bytes"]["b64"]).startswith(b"\x89PNG")
+            sizes = [{"instances": IMAGES[:, : 8 + i % 3].tolist()} for i in range(24)]
+            with ThreadPoolExecutor(8) as pool:
+                assert all(pool.map(lambda body: requests.post(f"{url}:predict", json=body, timeout=30).ok, sizes))
             for address in (url, f"grpc://127.0.0.1:{grpc_port}/segmenter"):
                 with kc.serving.connect(address) as client:
                     np.testing.assert_allclose(client(IMAGES), model(IMAGES), atol=1e-4)

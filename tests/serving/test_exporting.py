@@ -1,4 +1,6 @@
 import json
+import re
+import resource
 import shlex
 import shutil
 import subprocess
@@ -13,8 +15,8 @@ import tensorflow as tf
 from typer.testing import CliRunner
 
 import keras_condnets as kc
-from keras_condnets.serving import saved_model, versions
-from keras_condnets.serving.checking import Fault
+from keras_condnets.serving import exporting, saved_model
+from keras_condnets.serving.verify import Fault
 from keras_condnets_cli.main import app
 from tests.cpp_loader import run_in_cpp_loader
 
@@ -131,7 +133,7 @@ def test_an_export_that_loses_the_race_for_a_number_takes_the_next(tmp_path, mon
         return rename(draft, target)
 
     monkeypatch.setattr(Path, "rename", overtaken)
-    assert versions.add_version(tmp_path / "draft", tmp_path / "mine") == tmp_path / "mine/11"
+    assert exporting.add_version(tmp_path / "draft", tmp_path / "mine") == tmp_path / "mine/11"
     assert [(tmp_path / f"mine/{n}/file").read_text() for n in (10, 11)] == ["mine/9", "draft"]
 
 
@@ -142,7 +144,10 @@ def test_the_command_prints_lines_that_a_shell_reads_and_keeps_edited_configs(ti
     tiny().save(tmp_path / "a.keras")
     result = CliRunner().invoke(app, ["export", str(tmp_path / "a.keras"), str(folder), "--max-pixels", "4000"])
     docker, curl, _ = (shlex.split(line) for line in result.output.splitlines() if line.startswith("  "))
-    assert {f"{folder}:/models/my_model__v2:ro", "MODEL_NAME=my_model__v2", "127.0.0.1:8501:8501"} <= set(docker)
+    assert {f"{folder}:/models/my_model__v2:ro", "127.0.0.1:8501:8501", "--init", "linux/amd64"} <= set(docker)
+    assert docker[docker.index("--entrypoint") + 1 :][:2] == ["tensorflow_model_server", "tensorflow/serving"]
+    assert docker[-1] == "--model_config_file=/models/my_model__v2/models.config"
+    assert 'base_path: "/models/my_model__v2"' in (folder / "models.config").read_text()
     assert curl[-1] == "http://localhost:8501/v1/models/my_model__v2:predict"
     assert (folder / "batching.config").read_text() == "# mine"
 
@@ -168,12 +173,69 @@ def test_a_folder_that_a_server_could_not_use_is_refused(exported):
 def test_one_command_exports_the_zoo_with_its_cards(tmp_path, monkeypatch):
     monkeypatch.setattr(kc.zoo, "list_models", lambda: ["digits_plain"])  # test_signatures.py exports them all.
     config = tmp_path / "models.config"
-    config.write_text("# mine")
+    mine = 'config { name: "mine" base_path: "/elsewhere" }'
+    config.write_text(f"# My models\nmodel_config_list {{ {mine} }}")
     assert "--overwrite" in CliRunner().invoke(app, ["export", "zoo", str(tmp_path)]).output
     printed = CliRunner().invoke(app, ["export", "zoo", str(tmp_path), "--overwrite"]).output
-    assert f"-v {tmp_path}:/models:ro tensorflow/serving --model_config_file=/models/models.config" in printed
-    assert 'base_path: "/models/digits_plain"' in config.read_text()
+    assert f"-v {tmp_path}:/models:ro " in printed
+    assert "--model_config_file=/models/models.config" in printed
+    parts = ["# My models", mine, 'base_path: "/models/digits_plain"', "model_config_list"]
+    assert [config.read_text().count(part) for part in parts] == [1, 1, 1, 1]
     assert json.loads((tmp_path / "digits_plain/1/assets.extra/card.json").read_text()) == kc.zoo.card("digits_plain")
+
+
+def test_a_released_config_gains_the_version_policy_and_an_edited_one_stays(tiny, tmp_path):
+    config = tmp_path / "a/models.config"
+    config.parent.mkdir()
+    entry = 'config { name: "a" base_path: "/models/a" model_platform: "tensorflow" }'
+    config.write_text(f"model_config_list {{\n  {entry}\n}}\n")
+    kc.serving.export(tiny(), config.parent)
+    assert "latest { num_versions: 3 }" in config.read_text()
+    config.write_text(edited := config.read_text().replace("3", "9"))
+    kc.serving.export(tiny(), config.parent)
+    assert config.read_text() == edited
+    assert f"{tmp_path / 'b'}:/models/a:ro" in kc.serving.instructions(config.parent.rename(tmp_path / "b") / "2")
+
+
+@pytest.mark.parametrize(("name", "per_request"), [("classifier", 64), ("detector", 1)])
+def test_the_batching_config_neither_merges_requests_nor_splits_ragged_replies(exported, name, per_request):
+    """The server merges up to `max_execution_batch_size` images if it may split requests, else `max_batch_size`."""
+    text = (exported(name)[1].parent / "batching.config").read_text()
+    fields = dict(re.findall(r"(?m)^(\w+) \{ value: (\w+) \}$", text))
+    splits = fields.get("enable_large_batch_splitting") == "true"
+    assert fields["max_execution_batch_size" if splits else "max_batch_size"] == "1"
+    assert (splits, int(fields["max_batch_size"])) == (per_request > 1, per_request)
+
+
+@pytest.mark.parametrize(
+    "wrong",
+    [
+        *({"model": model} for model in (None, IMAGES)),
+        *({"folder": folder} for folder in (None, 3, "")),
+        {"format": None},
+        *({"max_pixels": limit} for limit in ("4000", 4000.5, True, 0, 10, 10**30)),
+    ],
+    ids=lambda wrong: next(iter(wrong)),
+)
+def test_a_wrong_argument_is_named(tiny, tmp_path, monkeypatch, wrong):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(kc.InputError, match=f"`{next(iter(wrong))}`"):
+        kc.serving.export(**{"model": tiny(), "folder": "mine"} | wrong)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("format", ["savedmodel", "onnx", "litert"])
+@pytest.mark.parametrize("room", [100, 20_000])
+def test_a_full_disk_is_named_and_leaves_no_version(tiny, tmp_path, format, room):
+    model, limits = tiny(keras.layers.Conv2D(2000, 1)), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
+    try:
+        with pytest.raises((kc.InputError, OSError), match="File too large") as caught:
+            kc.serving.export(model, tmp_path, format=format)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert "layer" not in str(caught.value)
+    assert not list(tmp_path.iterdir())
 
 
 def run_onnx(version, images):
@@ -195,6 +257,15 @@ def test_other_formats_match_keras_at_any_size(exported, tmp_path, name, format,
     np.testing.assert_allclose(run(version, images), model(images), atol=1e-4)
     manifest = json.loads((version / "assets.extra/manifest.json").read_text())
     assert manifest["description"]["threshold"] == kc.models.describe(model).threshold != 0.5
+
+
+@pytest.mark.parametrize(("format", "run"), [("onnx", run_onnx), ("litert", run_litert)])
+def test_other_formats_crop_as_the_model_was_trained(exported, tmp_path, format, run):
+    model, images = exported("cropping")[0], np.random.default_rng(1).uniform(0, 255, (2, 21, 50, 3)).astype("f4")
+    version = kc.serving.export(model, tmp_path, format=format)
+    np.testing.assert_allclose(run(version, images), model(images[:, 2:18, 17:33]), atol=1e-4)
+    with pytest.raises(Exception, match=r"(?i)gather|reshape"):
+        run(version, images[:, :15])
 
 
 @pytest.mark.parametrize("format", ["onnx", "litert"])

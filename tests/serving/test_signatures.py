@@ -6,6 +6,7 @@ import pytest
 from PIL import Image
 
 import keras_condnets as kc
+from keras_condnets.serving import protocol
 from tests.cpp_loader import run_in_cpp_loader
 
 
@@ -59,7 +60,7 @@ def test_both_signatures_give_what_predict_gives(exported, pictures, python, nam
     assert all(output.ndim < 3 or key == "points" for key, output in files.items())
 
 
-def test_the_models_above_have_answers_that_could_be_wrong(exported, pictures):
+def test_the_models_above_make_predictions_that_could_be_wrong(exported, pictures):
     label, mask, points = (kc.predict(exported(n)[0], pictures)[0] for n in ("classifier", "segmenter", "detector"))
     assert (label.label, label.probabilities.argmax()) == ("lésion", 0)
     assert 0.1 < mask.mask.mean() < 0.9
@@ -73,3 +74,20 @@ def test_pixels_of_the_wrong_shape_are_refused_by_name(exported):
     for shape, message in zip(shapes, wrong, strict=False):
         assert f"[batch height width 3], got [{' '.join(map(str, shape))}]" in message
     assert "has 70000 x 1 pixels" in too_long
+
+
+def test_whole_images_are_cropped_as_in_training_and_tiles_are_not(exported, pictures):
+    (model, version), image = exported("cropping"), kc.data.read_image(pictures[0])
+    expected, tile = model(image[None, 14:30, 27:43]), image[None, :12, :12]
+    assert np.abs(expected - model(image[None])).max() > 0.01
+    *whole, tiles, small = run_in_cpp_loader(
+        (version, "serve_bytes", [pictures[0].read_bytes()]),
+        (version, "serving_default", [image]),
+        (version, "serve_tiles", [protocol.pack(tile)]),
+        (version, "serving_default", [image[:15]]),
+        return_errors=True,
+    )
+    for reply in whole:
+        np.testing.assert_allclose(reply["probabilities"], expected, atol=1e-4)
+    np.testing.assert_allclose(protocol.unpack(tiles["probabilities_bytes"][0]), model(tile), atol=1e-4)
+    assert "has 70 x 15 pixels, and the model takes its central 16 x 16" in str(small)

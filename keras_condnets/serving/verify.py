@@ -1,4 +1,4 @@
-"""Comparing an export with Keras, and finding the layer that is to blame when it fails."""
+"""Comparing an export with Keras, and finding the layer that makes it fail."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 
 import keras
 import numpy as np
+import tensorflow as tf
 
 from keras_condnets.errors import InputError
 from keras_condnets.models.description import describe
@@ -17,7 +18,7 @@ from keras_condnets.types import Array, Tensor
 
 SIDE = 64
 TOLERANCE = 2e-3
-"""Of a probability. It leaves room for a GPU's TF32 arithmetic; on a CPU the differences are far smaller."""
+"""The largest difference in a probability. It leaves room for a GPU's TF32 arithmetic."""
 
 Trial: TypeAlias = Callable[[keras.Model, Array], None]
 """Exports a model, runs it on a batch, and raises `Fault` if something is wrong."""
@@ -36,7 +37,7 @@ def sample_images(model: keras.Model, count: int = 1, larger: bool = False) -> A
     return np.random.default_rng(0).integers(0, 256, shape).astype(np.float32)
 
 
-def keras_answer(model: keras.Model, images: Any) -> Array:
+def keras_output(model: keras.Model, images: Any) -> Array:
     return np.asarray(model(images, training=False), np.float32)
 
 
@@ -49,12 +50,24 @@ def compare(found: Array, expected: Array) -> None:
         raise Fault(f"differs from Keras by {gap:.2g} once exported")
 
 
+def sample_requests(model: keras.Model, count: int = 1, larger: bool = False) -> Array:
+    """`sample_images`, with a border wherever they are smaller than the model's crop."""
+    images, crop = sample_images(model, count, larger), describe(model).crop or 0
+    rows, columns = (max(0, crop - side) + (3 if crop and larger else 0) for side in images.shape[1:3])
+    return np.pad(images, [(0, 0), (0, rows), (0, columns), (0, 0)], "symmetric")
+
+
+def compare_traced(model: keras.Model, inputs: Array) -> None:
+    """An export is compared with the traced model that `predict` runs. This compares a trace with eager Keras."""
+    compare(tf.function(lambda x: model(x, training=False))(inputs).numpy(), keras_output(model, inputs))
+
+
 def check_last_layer(model: keras.Model, output: Array) -> None:
     require_probabilities(output[0], f"Cannot export {model.name}: its last layer, {model.layers[-1].name!r},")
 
 
 @contextmanager
-def blaming(model: keras.Model, trial: Trial) -> Iterator[None]:
+def naming_the_layer(model: keras.Model, trial: Trial) -> Iterator[None]:
     """Turn a `Fault` into an error that names the first layer to fail `trial` by itself, on its real input."""
     try:
         yield

@@ -1,4 +1,4 @@
-"""The bare model as ONNX or LiteRT, through Keras's own exporters, checked in each one's own runtime."""
+"""A model as ONNX or LiteRT, through Keras's own exporters, checked in each one's own runtime."""
 
 import os
 import tempfile
@@ -12,9 +12,27 @@ import numpy as np
 import tensorflow as tf
 
 from keras_condnets.errors import InputError, import_extra
-from keras_condnets.serving.checking import Fault, blaming, check_last_layer, compare, keras_answer, sample_images
+from keras_condnets.inference.network import KerasNetwork
+from keras_condnets.ops.resize import resize
+from keras_condnets.serving import verify
 from keras_condnets.serving.protocol import INPUTS, PIXELS, Manifest
-from keras_condnets.types import Array
+from keras_condnets.serving.signatures import central_crop
+from keras_condnets.serving.verify import Fault, compare, keras_output
+from keras_condnets.types import Array, Tensor
+
+
+class _AsPredicted(keras.Model):
+    """What `predict` runs, after the model's crop. Both are in the file, so no caller can forget them."""
+
+    def __init__(self, model: keras.Model) -> None:
+        super().__init__(name=model.name)
+        network = KerasNetwork(model)
+        self.model, self.built = model, True
+        self.forward, self.crop, self.side = network.forward, network.description.crop, network.spec.shape[1]
+
+    def call(self, images: Tensor) -> Tensor:
+        images = central_crop(images, self.crop) if self.crop else images
+        return self.forward(resize(images, self.side, self.side) if self.side else images)
 
 
 class Converter(ABC):
@@ -29,10 +47,16 @@ class Converter(ABC):
 
     def write(self, model: keras.Model, manifest: Manifest, folder: Path) -> None:
         # Two sizes, since a converter may freeze a shape that was meant to be free.
-        batches = [sample_images(model), sample_images(model, 2, larger=True)]
-        with tempfile.TemporaryDirectory() as scratch, blaming(model, partial(self._trial, Path(scratch))):
-            self._write_checked(model, (None, *model.inputs[0].shape[1:]), batches, folder)
-        check_last_layer(model, keras_answer(model, batches[0]))
+        batches = [verify.sample_requests(model), verify.sample_requests(model, 2, larger=True)]
+        size = (None, None) if manifest.description.crop else model.inputs[0].shape[1:3]
+        exported = _AsPredicted(model)
+        with (
+            tempfile.TemporaryDirectory() as scratch,
+            verify.naming_the_layer(model, partial(self._trial, Path(scratch))),
+        ):
+            self._write_checked(exported, (None, *size, manifest.channels), batches, folder)
+            verify.compare_traced(model, verify.sample_images(model))
+        verify.check_last_layer(model, keras_output(exported, batches[0]))
 
     def _trial(self, folder: Path, model: keras.Model, inputs: Array) -> None:
         self._write_checked(model, inputs.shape, [inputs], folder)
@@ -42,13 +66,13 @@ class Converter(ABC):
     ) -> None:
         try:
             self.convert(model, tf.TensorSpec(shape, "float32", INPUTS[PIXELS]), folder / self.file)
-            answers = [self.run(folder / self.file, batch) for batch in batches]
-        except (InputError, OSError):
+            outputs = [self.run(folder / self.file, batch) for batch in batches]
+        except (InputError, OSError, tf.errors.ResourceExhaustedError, tf.errors.OutOfRangeError):  # A full disk.
             raise
         except Exception as error:  # The converters and runtimes share no narrower class.
             raise Fault(f"does not run in {self.runtime}: {' '.join(str(error).split())[-500:]}") from error
-        for batch, found in zip(batches, answers, strict=True):
-            compare(found, keras_answer(model, batch))
+        for batch, found in zip(batches, outputs, strict=True):
+            compare(found, keras_output(model, batch))
 
 
 class Onnx(Converter):
