@@ -102,6 +102,15 @@ def test_a_catalogue_name_reads_alike_from_either_format_and_leaves_stock_tfds_w
     assert data.load("mnist:3.*.*").fingerprint() == indexed.fingerprint()
 
 
+def test_a_catalogue_name_needs_no_array_record_which_macos_and_windows_lack(mnist, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "array_record", None)
+    dataset = data.load("mnist")
+    assert sorted(dataset.labels) == list(range(9))
+    for i, label in enumerate(dataset.labels):
+        assert_array_equal(dataset.image(i), DIGITS[label])
+    assert not list(tmp_path.rglob("*.array_record*"))
+
+
 @pytest.mark.parametrize("name", ["cifar10", "svhn_cropped"])
 def test_catalogue_sets_have_their_class_names(name):
     with tfds.testing.mock_data(num_examples=12):

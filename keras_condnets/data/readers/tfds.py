@@ -6,6 +6,7 @@ import re
 import threading
 from collections.abc import Sequence
 from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -69,18 +70,22 @@ def _image_and_label(tfds: Any, name: str, info: Any, labelled: bool) -> tuple[s
     images = [k for k in keys if isinstance(features[k], tfds.features.Image) and features[k].np_dtype != np.float32]
     labels = [key for key in keys if isinstance(features[key], tfds.features.ClassLabel) and key in preferred]
     if not images or (labelled and not labels):
-        raise InputError(f"{name}: Expected an image and a class label in each example, got {', '.join(features)}.")
+        raise InputError(f"{name}: Expected an image and a class label per example. Received: {', '.join(features)}")
     return images[0], "".join(labels[:1])
 
 
 def _prepared(tfds: Any, name: str, builder: Any) -> Any:
-    """A builder whose records are on disk: the user's own if they can be indexed or fit in memory, or else ours."""
+    """A builder whose records are on disk: the user's own if they can be indexed or fit in memory, or else ours.
+
+    TFDS installs array_record, its indexed format, on Linux only. Elsewhere, records always go through memory.
+    """
     exists = Path(builder.data_dir).is_dir() and builder.is_prepared()  # Asked about no folder, TFDS logs a warning.
     if exists and (_is_indexed(tfds, builder) or builder.info.dataset_size <= _MOST_BYTES_IN_MEMORY):
         return builder
-    # Kept apart, since `tfds.load` cannot read this format and would no longer work for the dataset.
     root = Path(builder.data_dir_root)
-    builder = tfds.builder(name, data_dir=root / "random_access", file_format="array_record")
+    if find_spec("array_record"):
+        # Kept apart, since `tfds.load` cannot read this format and would no longer work for the dataset.
+        builder = tfds.builder(name, data_dir=root / "random_access", file_format="array_record")
     try:
         builder.download_and_prepare(
             download_dir=root / "downloads", download_config=tfds.download.DownloadConfig(try_download_gcs=False)
