@@ -17,7 +17,7 @@ hypermodel = kc.tuning.HyperModel(
         "model": {"from": "cifar_net", "input_size": 16, "parallel": False, "options": {"widths": [16, 32]}},
         "training": {"epochs": 3},
         "augment": {},
-        # These digits have one look, so each trial is scored on recoloured, retextured and degraded copies of them.
+        # These digits all look alike, so each trial is scored on recoloured, retextured and degraded copies of them.
         "search": {"neighborhood": [3, 5], "select": "restyled"},
     }
 )

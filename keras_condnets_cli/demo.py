@@ -20,7 +20,7 @@ def demo(
     with library():
         import keras_condnets as kc
         from keras_condnets.storage import refuse_to_overwrite
-        from keras_condnets_cli import demo_digits, demo_vessels
+        from keras_condnets_cli import demo_steps
 
         out = out or _unused_folder()
         picture, tuned, samples = out / "appearance.png", out / "fine_tuned.keras", out / "samples"
@@ -30,29 +30,33 @@ def demo(
 
         say("1. Two networks of the same size, trained on MNIST alone. One has a neighborhood similarity layer.")
         say("   Accuracy (%) on scikit-learn's handwritten digits, which neither has seen:")
-        (train_images, train_labels), (images, labels) = demo_digits.handwriting()
-        looks = demo_digits.looks(images)
+        (train_images, train_labels), (images, labels) = demo_steps.handwriting()
+        appearances = demo_steps.appearances(images)
         models = {name: kc.zoo.load(name) for name in MODELS}
-        answers = {name: {look: demo_digits.read(models[name], x) for look, x in looks.items()} for name in MODELS}
-        rows = [(look, *(percent((answers[name][look] == labels).mean()) for name in MODELS)) for look in looks]
+        predictions = {
+            name: {kind: demo_steps.classify(models[name], x) for kind, x in appearances.items()} for name in MODELS
+        }
+        rows = [
+            (kind, *(percent((predictions[name][kind] == labels).mean()) for name in MODELS)) for kind in appearances
+        ]
         print_table(["appearance", *MODELS], rows)
-        demo_digits.draw(looks, labels, answers, picture)
-        demo_digits.save_samples(looks, samples)
+        demo_steps.draw(appearances, labels, predictions, picture)
+        demo_steps.save_samples(appearances, samples)
         say(f"   Picture: {picture}\n")
 
         say(f"2. Fine-tuning digits_nsl in stock Keras on {len(train_labels)} other such digits, all white on black:")
         model = models["digits_nsl"]
-        demo_digits.fine_tune(model, train_images, train_labels)
-        model.save(tuned)
+        demo_steps.fine_tune(model, train_images, train_labels, tuned)
         rows = [
-            (look, before, percent((demo_digits.read(model, looks[look]) == labels).mean())) for look, _, before in rows
+            (kind, before, percent((demo_steps.classify(model, appearances[kind]) == labels).mean()))
+            for kind, _, before in rows
         ]
         print_table(["appearance", "before", "after"], rows)
 
         say(f"3. Exported for TF Serving to {kc.serving.export(model, out / 'serving' / 'digits')}\n")
 
         say("4. vessels_nsl, trained on DRIVE alone, on a fundus photograph from another camera:")
-        say(f"   Vessels cover {demo_vessels.segment(vessels):.1%} of it. Picture: {vessels}\n")
+        say(f"   Vessels cover {demo_steps.segment_retina(vessels):.1%} of it. Picture: {vessels}\n")
     tuned_text, samples_text, results = (shlex.quote(str(path)) for path in (tuned, samples, out / "results"))
     say("Next:")
     say(f"  keras-condnets predict {tuned_text} {samples_text} --out {results}")

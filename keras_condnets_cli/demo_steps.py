@@ -1,14 +1,17 @@
-"""The demo's digits: real handwriting that scikit-learn ships, in several appearances."""
+"""The demo's data and pictures: scikit-learn's digits, and scikit-image's retina (Mikael Häggström, CC0)."""
 
 from pathlib import Path
 from typing import TypeAlias
 
 import keras
 import numpy as np
+import skimage.data
 from matplotlib.figure import Figure
 from PIL import Image
 from sklearn.datasets import load_digits, load_sample_image
 
+import keras_condnets as kc
+from keras_condnets.storage import staged
 from keras_condnets.types import Array
 
 Digits: TypeAlias = tuple[Array, Array]
@@ -24,7 +27,7 @@ def handwriting() -> tuple[Digits, Digits]:
     return (images[:FOR_TRAINING], digits.target[:FOR_TRAINING]), (images[FOR_TRAINING:], digits.target[FOR_TRAINING:])
 
 
-def looks(images: Array) -> dict[str, Array]:
+def appearances(images: Array) -> dict[str, Array]:
     """The same digits as other cameras and papers would show them."""
     random, ink = np.random.default_rng(0), images / 255
     photo = load_sample_image("china.jpg").astype("float32")
@@ -41,34 +44,47 @@ def looks(images: Array) -> dict[str, Array]:
     return {name: pixels.round().astype("uint8") for name, pixels in changed.items()}
 
 
-def read(model: keras.Model, images: Array) -> Array:
+def classify(model: keras.Model, images: Array) -> Array:
     return np.asarray(model.predict(images, batch_size=128, verbose=0).argmax(axis=-1))
 
 
-def fine_tune(model: keras.Model, images: Array, labels: Array) -> None:
+def fine_tune(model: keras.Model, images: Array, labels: Array, path: Path) -> None:
     keras.utils.set_random_seed(0)
     model.compile(keras.optimizers.Adam(3e-4), "sparse_categorical_crossentropy")
     model.fit(images, labels, batch_size=40, epochs=3, verbose=0)
+    with staged(path) as draft:
+        model.save(draft)
 
 
-def draw(looks: dict[str, Array], labels: Array, answers: dict[str, dict[str, Array]], path: Path) -> None:
+def draw(appearances: dict[str, Array], labels: Array, predictions: dict[str, dict[str, Array]], path: Path) -> None:
     """A row for each appearance: the first digits, and each model's accuracy on all of them."""
-    figure = Figure(figsize=(10, 0.85 * len(looks) + 0.6), layout="constrained")
-    grid = figure.subplots(len(looks), 2, width_ratios=(3, 2))
-    for (examples, bars), (look, images) in zip(grid, looks.items(), strict=True):
+    figure = Figure(figsize=(10, 0.85 * len(appearances) + 0.6), layout="constrained")
+    grid = figure.subplots(len(appearances), 2, width_ratios=(3, 2))
+    for (examples, bars), (appearance, images) in zip(grid, appearances.items(), strict=True):
         examples.imshow(np.hstack(list(np.pad(images[:SHOWN], [(0, 0), (0, 0), (0, 1), (0, 0)], constant_values=255))))
         examples.set(xticks=[], yticks=[], frame_on=False)
-        examples.set_ylabel(look, rotation=0, ha="right", va="center")
-        accuracies = [100 * (answer[look] == labels).mean() for answer in answers.values()]
-        bars.bar_label(bars.barh(list(answers), accuracies, color=("#a0a4ab", "#1f6fb2")), fmt="%.0f%%", padding=3)
+        examples.set_ylabel(appearance, rotation=0, ha="right", va="center")
+        accuracies = [100 * (predicted[appearance] == labels).mean() for predicted in predictions.values()]
+        bars.bar_label(bars.barh(list(predictions), accuracies, color=("#a0a4ab", "#1f6fb2")), fmt="%.0f%%", padding=3)
         bars.set(xlim=(0, 112), ylim=(1.7, -0.7), xticks=[], frame_on=False)
         bars.tick_params(length=0)
     grid[0, 1].set_title(f"Accuracy on {len(labels)} digits", fontsize=10)
     grid[0, 0].set_title("Both models were trained on MNIST alone", fontsize=10)
-    figure.savefig(path, dpi=110)
+    with staged(path) as draft:
+        figure.savefig(draft, dpi=110)
 
 
-def save_samples(looks: dict[str, Array], folder: Path) -> None:
-    folder.mkdir(exist_ok=True)
-    for i, (look, images) in enumerate(looks.items()):
-        Image.fromarray(images[i]).save(folder / f"{look.replace(' ', '_')}.png")
+def save_samples(appearances: dict[str, Array], folder: Path) -> None:
+    for i, (appearance, images) in enumerate(appearances.items()):
+        with staged(folder / f"{appearance.replace(' ', '_')}.png") as draft:
+            Image.fromarray(images[i]).save(draft)
+
+
+def segment_retina(path: Path) -> float:
+    """Save the photograph beside its vessels, and return the share of the image that they cover."""
+    photograph = skimage.data.retina()
+    mask = np.asarray(kc.predict("vessels_nsl", photograph).mask)
+    vessels = np.repeat(255 * mask[..., None], 3, axis=-1).astype("uint8")
+    with staged(path) as draft:
+        Image.fromarray(np.hstack([photograph, vessels])).resize((1400, 700), Image.Resampling.LANCZOS).save(draft)
+    return float(mask.mean())

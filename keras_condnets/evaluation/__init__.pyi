@@ -1,0 +1,9 @@
+from .analysis.activations import Activations as Activations
+from .analysis.activations import activations as activations
+from .analysis.plots import activation_heatmap as activation_heatmap
+from .analysis.plots import feature_variability as feature_variability
+from .analysis.plots import resemblance as resemblance
+from .analysis.plots import tsne as tsne
+from .analysis.similarity_maps import similarity_maps as similarity_maps
+from .evaluating import evaluate as evaluate
+from .report import Report as Report
