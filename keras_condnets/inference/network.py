@@ -21,6 +21,8 @@ from keras_condnets.types import Array, Tensor
 TYPICAL_BYTES_PER_PIXEL = 720
 LIVE_MAPS = 4.5
 """How many feature maps of the largest size a forward pass holds at its peak, as measured on a conditional U-Net."""
+UNSET_SINCE_FORMAT_1 = ", sensors=(), crop=None, input_range=None"
+"""Left out of a fingerprint, so that the ledgers of models that do without these fields stay valid."""
 
 
 @runtime_checkable
@@ -42,7 +44,8 @@ class KerasNetwork:
 
     Attributes:
         spec: What `forward` takes.
-        forward: The traced model. A dense one from elsewhere gets images padded to the size or grid that it needs.
+        forward: The traced model, for pixels in 0..255 whatever range it was fitted on. A dense one from elsewhere
+            gets images padded to the size or grid that it needs.
     """
 
     def __init__(self, model: keras.Model) -> None:
@@ -53,13 +56,15 @@ class KerasNetwork:
         dense = len(model.outputs[0].shape) == 4
         pads = dense and not any(isinstance(layer, PadToGrid) for layer in all_layers(model))
         pad, crop = PadToGrid(height or self.description.grid, dtype="float32"), CropLike(dtype="float32")
-        if pads:  # Cropping would hide an answer of another size.
+        if pads:  # Cropping would hide an output of another size.
             size = (pad.grid * math.ceil((height or 256) / pad.grid),) * 2
             found = tuple(model.compute_output_spec(keras.KerasTensor((None, *size, self.channels))).shape[1:3])
             if None not in found and found != size:
-                raise InputError(f"Expected a model that answers at its input's size. For {size} it gives {found}.")
+                raise InputError(f"Expected a model whose output has its input's size. For {size} it gives {found}.")
 
         def forward(images: Tensor) -> Tensor:
+            if ends := self.description.input_range:
+                images = images * ((ends[1] - ends[0]) / 255) + ends[0]
             outputs = tf.cast(model(pad(images) if pads else images, training=False), "float32")
             return crop([outputs, images]) if pads else outputs
 
@@ -83,7 +88,7 @@ def as_network(model: zoo.ModelLike | Network) -> Network:
 
 
 def assumptions(network: Network) -> list[str]:
-    """What had to be guessed about a model from elsewhere, and would spoil its answers if it were wrong."""
+    """What had to be guessed about a model from elsewhere, and would spoil its predictions if it were wrong."""
     layers = list(all_layers(network.model)) if isinstance(network, KerasNetwork) else []
     if not layers or any(isinstance(layer, Described) for layer in layers):
         return []
@@ -91,7 +96,7 @@ def assumptions(network: Network) -> list[str]:
     if not any(isinstance(layer, keras.layers.Rescaling | keras.layers.Normalization) for layer in layers):
         notes.append(
             "The model gets pixels in 0..255, and has no Rescaling layer. If it was trained on another scale, its "
-            "answers are wrong until that scaling is inside the model."
+            "predictions are wrong until that scaling is inside the model."
         )
     if network.description.task == "detection":
         notes.append("The model's one channel is read as a heat map of points. A mask needs a softmax over two.")
@@ -109,14 +114,15 @@ def bytes_per_pixel(network: Network) -> float:
 
 
 def fingerprint(network: Network) -> str:
-    """A digest that changes with the model: of its description, its weights and its answer to a fixed image.
+    """A digest that changes with the model: of its description, its weights and its output for a fixed image.
 
-    The answer stands for the graph, whatever the names in it. A `Network` may vouch for its weights in `fingerprint`.
+    The output stands for the graph, whatever the names in it. A `Network` may vouch for its weights in `fingerprint`.
     """
     side = network.description.input_size or 64
     probe = np.random.default_rng(0).uniform(0, 255, (1, side, side, network.channels)).astype(np.float32)
     weights: Iterable[Array] = network.model.get_weights() if isinstance(network, KerasNetwork) else []
-    state = hashlib.sha256(repr((network.description, getattr(network, "fingerprint", None))).encode())
+    text = repr((network.description, getattr(network, "fingerprint", None)))
+    state = hashlib.sha256(text.replace(UNSET_SINCE_FORMAT_1, "").encode())
     for array in (network(probe), *weights):
         state.update(np.asarray(array).tobytes())
     return state.hexdigest()

@@ -1,20 +1,28 @@
 """What a model needs to say about itself, kept in a layer because attributes do not survive saving."""
 
-from dataclasses import asdict, dataclass
+import reprlib
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, field
+from functools import partial
+from itertools import islice
+from numbers import Real
 from pathlib import Path
-from typing import Any, Literal, Self, TypeAlias, get_args
+from typing import Any, Literal, Self, TypeAlias
 
 import keras
 import numpy as np
 
-from keras_condnets.errors import InputError, unknown
-from keras_condnets.layers.sensor import Sensor
+from keras_condnets.errors import InputError, require_count, require_type, unknown
+from keras_condnets.layers.input_statistics import NOTHING, InputStatistics, updated
+from keras_condnets.layers.sensor import Sensor, ValueRange
 from keras_condnets.types import Array, Shape, Tensor
 
 FORMAT = 2
 """Format 1 lacks some fields of `Description`, and their defaults say what it meant."""
 SEEN = "seen_images.npy"
 TaskName: TypeAlias = Literal["classification", "segmentation", "detection"]
+OUTPUT_RANKS: dict[TaskName, int] = {"classification": 2, "segmentation": 4, "detection": 4}
+MOST_CLASSES, MOST_CHANNELS, LONGEST_SIDE = 100_000, 4096, 2**16
 
 
 @dataclass(frozen=True)
@@ -28,7 +36,7 @@ class Description:
         input_size: The side to which a classifier resizes, or of the crops on which a dense model was trained.
         image_size: Working scale of a dense model, as the length in pixels of an image's longer side.
         pixel_size: Working scale in metres per pixel. A classifier's patch spans `input_size` such pixels.
-        grid: Tiles must start on multiples of this many pixels to give the whole image's answer.
+        grid: Tiles must start on multiples of this many pixels to give the whole image's prediction.
         halo: The margin in pixels that a tile needs for that. `None` if the model looks at the whole image.
         point_radius: In pixels at working scale: how near two detections may be, and a match to its true point.
         bands: The bands of a file, counted from 1, that the model was trained on, if they were chosen.
@@ -36,6 +44,9 @@ class Description:
         sensors: Without `value_range`, the ranges of the training images that had more than 8 bits, the widest first.
         crop: The side of the central square that a classifier sees of each image, if not all of it.
         preprocessing: What was done to every training image, such as "equalized". Only evaluation does it again.
+        input_range: What the model's input takes for black and white, if stock `fit` taught it other than 0..255.
+        frozen_statistics: Whether training ended with batch normalisation on its moving statistics. The weights then
+            depend on those, so fine-tuning must keep them.
     """
 
     task: TaskName
@@ -52,57 +63,130 @@ class Description:
     preprocessing: str | None = None
     sensors: tuple[Sensor, ...] = ()
     crop: int | None = None
+    input_range: ValueRange | None = None
+    frozen_statistics: bool = field(default=False, repr=False)  # Predictions, and so fingerprints, ignore it.
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "class_names", tuple(map(str, self.class_names)))
-        for name in ("bands", "value_range"):  # JSON gives them back as lists.
-            object.__setattr__(self, name, getattr(self, name) and tuple(getattr(self, name)))
-        object.__setattr__(self, "sensors", tuple(Sensor(**x) if isinstance(x, dict) else x for x in self.sensors))
-        if self.task not in get_args(TaskName):
-            raise unknown("task", self.task, get_args(TaskName))
-        if len(set(self.class_names)) != len(self.class_names):
-            raise InputError(f"`class_names` must all differ. Received: {list(self.class_names)}")
-        if not 0 < self.threshold < 1:
-            raise InputError(f"`threshold` must lie between 0 and 1. Received: {self.threshold}")
-        for name in ("input_size", "image_size", "pixel_size", "point_radius", "crop"):
-            if (value := getattr(self, name)) is not None and not value > 0:
-                raise InputError(f"`{name}` must be positive. Received: {value}")
+        store = partial(object.__setattr__, self)  # As plain, hashable values, from NumPy's types or JSON's lists.
+        if self.task not in list(OUTPUT_RANKS):
+            raise unknown("task", self.task, OUTPUT_RANKS)
+        store("class_names", as_class_names(self.class_names))
+        store("threshold", _number("threshold", self.threshold, 0, 1))
+        store("point_radius", _number("point_radius", self.point_radius, 0, LONGEST_SIDE))
+        if self.pixel_size is not None:
+            store("pixel_size", _number("pixel_size", self.pixel_size, 1e-12, 1e6))
+        for name in ("input_size", "image_size", "crop", "grid", "halo"):
+            if (value := getattr(self, name)) is not None or name == "grid":
+                store(name, _count(name, value, LONGEST_SIDE, least=0 if name == "halo" else 1))
+        if self.bands is not None:
+            store("bands", tuple(_count("bands", band, LONGEST_SIDE) for band in _items("bands", self.bands)))
+        for name in ("value_range", "input_range"):
+            if (value := getattr(self, name)) is not None:
+                store(name, ends := tuple(_number(name, end, -np.inf, np.inf) for end in _items(name, value)))
+                if len(ends) != 2 or ends[0] >= ends[1]:
+                    raise InputError(f"Expected `{name}` as (black, white), with black below white. Received: {ends}")
+        store("sensors", tuple(Sensor(**x) if isinstance(x, dict) else x for x in _items("sensors", self.sensors)))
+        for sensor in self.sensors:
+            require_type("sensors", sensor, Sensor, "a list of `Sensor`")
+        require_type("preprocessing", self.preprocessing, str | None, "text")
+        require_type("frozen_statistics", self.frozen_statistics, bool, "True or False")
 
     def require_raw_images(self) -> None:
         """Raise unless the model is for images as they come. Preprocessing looks at a whole image, and not a tile."""
         if self.preprocessing:
             raise InputError(
-                f"This model was trained on {self.preprocessing} images, and would answer wrongly for others. Train it "
+                f"This model was trained on {self.preprocessing} images, and would be wrong on others. Train it "
                 "without data.appearance, on files that you have preprocessed if you wish."
             )
 
 
 def numbered(count: int) -> tuple[str, ...]:
     """The class names of a model that was given none."""
+    require_count("num_classes", count, MOST_CLASSES)
     return tuple(map(str, range(count)))
+
+
+def as_class_names(values: Iterable[object]) -> tuple[str, ...]:
+    names = tuple(map(str, _items("class_names", values)))
+    if len(set(names)) != len(names):
+        raise InputError(f"`class_names` must all differ. Received: {reprlib.repr(list(names))}")
+    return names
+
+
+def _items(name: str, values: Any) -> tuple[Any, ...]:
+    is_list = np.iterable(values) and not isinstance(values, str | bytes)
+    if not is_list or len(items := tuple(islice(values, MOST_CLASSES + 1))) > MOST_CLASSES:
+        raise InputError(f"Expected `{name}` as a list of at most {MOST_CLASSES:,}. Received: {reprlib.repr(values)}")
+    return items
+
+
+def _number(name: str, value: Any, low: float, high: float) -> Any:
+    if isinstance(value, bool) or not (isinstance(value, Real) and value > low and value < high):
+        raise InputError(f"`{name}` must be a number between {low:g} and {high:g}. Received: {reprlib.repr(value)}")
+    return value.item() if isinstance(value, np.generic) else value
+
+
+def _count(name: str, value: Any, most: int, least: int = 1) -> int:
+    require_count(name, int(value) if isinstance(value, float) and value.is_integer() else value, most, least)
+    return int(value)
 
 
 @keras.saving.register_keras_serializable(package="keras_condnets")
 class Described(keras.layers.Layer):
     """Passes its input on unchanged, and carries a `Description` through saving and loading.
 
+    In training it notes the size and range of its input, by which `models.describe` amends that description.
+
     Attributes:
+        fixed: The fields that the user set, which are not amended.
         seen: The sorted digests of the images that the model's weights were trained on, as far as they are known.
+        watching: Whether it takes those notes. It is copied with the layer, and true again after loading.
     """
 
-    def __init__(self, description: Description, **kwargs: Any) -> None:
-        super().__init__(**kwargs)
-        self.description = description
+    def __init__(self, description: Description, fixed: Iterable[str] = (), **kwargs: Any) -> None:
+        super().__init__(**kwargs | {"autocast": False})  # Half precision would round the range, or overflow.
+        self.description, self.fixed, self.watching = description, frozenset(fixed), True
         self.seen: Array = np.zeros(0, np.uint64)
+        self._earlier: Array = NOTHING
+        # Hidden from Keras's tracking, so that it is no weight: not counted, not exported, and not in `get_weights`.
+        self._state: keras.Variable
+        state = keras.Variable(NOTHING, trainable=False, autocast=False, aggregation="only_first_replica", name="note")
+        object.__setattr__(self, "_state", state)
 
-    def call(self, images: Tensor) -> Tensor:
+    @property
+    def variables(self) -> list[keras.Variable]:
+        """TensorFlow finds the variables that a step changes by itself. Other backends must be told."""
+        return [] if keras.backend.backend() == "tensorflow" else [self._state]
+
+    @property
+    def note(self) -> Array:
+        """The state of `InputStatistics`. One that was loaded or copied holds until the layer is fitted again."""
+        state = np.array(self._state.numpy())
+        return state if InputStatistics.of(state) else self._earlier
+
+    @note.setter
+    def note(self, state: Array) -> None:
+        self._earlier = state
+        self._state.assign(NOTHING)
+
+    def call(self, images: Tensor, training: bool | None = None) -> Tensor:
+        if training is True and self.watching and len(images.shape) == 4:
+            self._state.assign(updated(keras.ops.convert_to_tensor(self._state), images))
         return images
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
         return input_shape
 
     def get_config(self) -> dict[str, Any]:
-        return {**super().get_config(), "format": FORMAT, "description": asdict(self.description)}
+        own = {"format": FORMAT, "description": asdict(self.description), "fixed": sorted(self.fixed)}
+        return {**super().get_config(), **own}
+
+    def save_own_variables(self, store: Any) -> None:
+        if InputStatistics.of(self.note):
+            store["note"] = self.note
+
+    def load_own_variables(self, store: Any) -> None:
+        self.note = np.array(store["note"]) if len(store.keys()) else NOTHING
 
     def save_assets(self, folder: str) -> None:
         if len(self.seen):

@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 
 from keras_condnets.errors import InputError, unknown
 
-MOST_NUMBERED_CATEGORIES = 32
+MOST_NUMBERED_CATEGORIES = 20
+"""A column of whole numbers holds categories if it has at most this many different ones, and else a quantity."""
 
 
 @dataclass(frozen=True)
@@ -59,9 +60,9 @@ class Column:
         if self.categories:
             index = {name: i for i, name in enumerate(self.categories)}
             names = [None if cell is None else _category(cell) for cell in cells]
-            if strict and (strangers := set(names) - {None, *index}):
+            if strict and (unseen := set(names) - {None, *index}):
                 hint = "For other metadata, call `models.conditionalize` again."
-                raise InputError(f"{unknown(self.name, strangers.pop(), index)} {hint}")
+                raise InputError(f"{unknown(self.name, unseen.pop(), index)} {hint}")
             return np.array([index.get(name or "", np.nan) for name in names], np.float32)
         try:
             numbers = np.array(cells, np.float64)

@@ -8,11 +8,14 @@ import keras
 import numpy as np
 from numpy.typing import NDArray
 
-from keras_condnets.errors import InputError, unknown
+from keras_condnets.errors import InputError, require_count, unknown
 from keras_condnets.layers import AuxiliaryNetwork, Described, Description
-from keras_condnets.layers.described import numbered
-from keras_condnets.models.description import describe, redescribe
+from keras_condnets.layers.described import MOST_CHANNELS, as_class_names, numbered
+from keras_condnets.layers.input_statistics import NOTHING
+from keras_condnets.models.description import AMENDED, carried, carriers, carry, describe
 from keras_condnets.models.graph import Rewriter, all_layers, copy_of
+
+RESET_BY_A_NEW_HEAD = {"threshold": 0.5, "image_size": None, "pixel_size": None, "crop": None}
 
 
 def adapt(
@@ -25,37 +28,63 @@ def adapt(
 ) -> keras.Model:
     """A copy of `model` for other classes or input channels, with every weight that still fits.
 
-    Naming classes resets the threshold and working scale, which belonged to the old ones; pass `threshold`,
-    `image_size` or `pixel_size` to set them anew. Names that the model knows keep their part of the head.
-    Otherwise the head starts afresh if the number of classes changes.
+    The head starts afresh if the number of classes changes, and that resets the threshold, working scale and crop; pass
+    `threshold`, `image_size`, `pixel_size` or `crop` to set them anew. A head that is kept keeps them. Names that the
+    model knows keep their part of the head.
     A grey image stands for equal channels. Bands past a colour model's own start with no effect.
     """
-    old = describe(model)
+    old = carried(model)
     for key in description.keys() - vars(old):
         raise unknown("argument", key, ["num_classes", "channels", "freeze", *vars(old)])
-    if num_classes is not None or class_names is not None:
-        names = numbered(num_classes or 0) if class_names is None else tuple(class_names)
-        if num_classes not in (None, len(names)) or (len(names) != 1 if old.task == "detection" else len(names) < 2):
-            raise InputError(
-                "Expected two or more classes (one for detection), with as many `class_names` if both are given. "
-                f"Received for {old.task}: num_classes={num_classes}, class_names={class_names}"
-            )
-        description = {"class_names": names, "threshold": 0.5, "image_size": None, "pixel_size": None, **description}
-    if channels is not None and channels < 1:
-        raise InputError(f"`channels` must be 1 or more. Received: {channels}")
-    new = replace(
-        old, **description if channels in (None, model.inputs[0].shape[-1]) else {"bands": None} | description
-    )
+    names = _class_names(old, num_classes, class_names)
+    known = class_names is not None and set(names) <= set(old.class_names)
+    changed = names != old.class_names if known else len(names) != len(old.class_names)
+    resets: dict[str, Any] = {}
+    if changed and known:  # Of two classes that change places, the other one is now the positive one.
+        resets["threshold"] = 1 - old.threshold if len(old.class_names) == 2 else 0.5
+    elif changed:
+        resets |= RESET_BY_A_NEW_HEAD
+    if channels is not None:
+        require_count("channels", channels, MOST_CHANNELS)
+        if (channels := int(channels)) != (before := model.inputs[0].shape[-1]):
+            # Grey and colour images can come from one sensor. Other bands come from another.
+            resets |= {"bands": None} if {channels, before} == {1, 3} else {"bands": None, "sensors": ()}
+    new = replace(old, **resets | description | {"class_names": names})
 
-    known = class_names is not None and set(new.class_names) <= set(old.class_names)
-    changed = new.class_names != old.class_names if known else len(new.class_names) != len(old.class_names)
-    bare = not any(isinstance(layer, Described) for layer in all_layers(model))
-    adapted = _Adapter(new, head(model) if changed else None, bare).rewrite(model, channels)
+    adapted = _Adapter(new, head(model) if changed else None, not carriers(model)).rewrite(model, channels)
     if known and changed:
-        columns = [old.class_names.index(name) for name in new.class_names]
+        columns = [old.class_names.index(name) for name in names]
         head(adapted).set_weights([weight[..., columns] for weight in head(model).get_weights()])
-    redescribe(adapted, **vars(new))
+    carry(adapted, **vars(new))
+    for carrier in carriers(adapted):
+        carrier.fixed = carrier.fixed.difference(resets) | AMENDED.intersection(description)
     return adapted
+
+
+def _class_names(old: Description, count: int | None, given: Sequence[str] | None) -> tuple[str, ...]:
+    if count is None and given is None:
+        return old.class_names
+    counted = old.class_names if count is None or len(numbered(count)) == len(old.class_names) else numbered(count)
+    names = counted if given is None else as_class_names(given)
+    if count not in (None, len(names)) or (len(names) != 1 if old.task == "detection" else len(names) < 2):
+        raise InputError(
+            "Expected two or more classes (one for detection), with as many `class_names` if both are given. "
+            f"Received for {old.task}: num_classes={count}, class_names={given}"
+        )
+    return names
+
+
+def taking_pixels(model: keras.Model) -> keras.Model:
+    """A model that takes 0..255: `model` itself or, if it has an `input_range`, a copy that first maps onto that."""
+    description = describe(model)
+    if description.input_range is None:
+        return model
+    black, white = description.input_range
+    copy = _Prefixer(keras.layers.Rescaling((white - black) / 255, black, dtype="float32")).rewrite(model)
+    carry(copy, **vars(description) | {"input_range": None})
+    for carrier in carriers(copy):
+        carrier.note, carrier.fixed = NOTHING, carrier.fixed - {"input_range"}
+    return copy
 
 
 def head(model: keras.Model) -> keras.Layer:
@@ -76,10 +105,34 @@ def freeze(model: keras.Model) -> None:
 def unfreeze(model: keras.Model) -> None:
     """Undo `freeze`, which `model.trainable = True` does not: Keras ignores it when the flag is already set.
 
-    An auxiliary network stays frozen: `training.with_metadata` is the way to train it.
+    An auxiliary network stays frozen: `training.with_metadata` is the way to train it. So does batch normalisation in
+    a model with `frozen_statistics`.
     """
     for layer in all_layers(model):
         layer.trainable = not isinstance(layer, AuxiliaryNetwork)
+    keep_statistics(model)
+
+
+def keep_statistics(model: keras.Model) -> None:
+    """Freeze batch normalisation if the weights depend on its statistics, which a few steps of `fit` would replace."""
+    if any(carrier.description.frozen_statistics for carrier in carriers(model)):
+        for layer in all_layers(model):
+            if hasattr(layer, "moving_mean"):
+                layer.trainable = False
+
+
+class _Prefixer(Rewriter):
+    """Puts a layer between the input and everything that read it."""
+
+    def __init__(self, first: keras.Layer) -> None:
+        super().__init__()
+        self.first, self.output = first, None
+
+    def _call(self, operation: Any, *args: Any, **kwargs: Any) -> Any:
+        if self.output is None:
+            self.output = self.first(self.image)
+        args = keras.tree.map_structure(lambda x: self.output if x is self.image else x, args)
+        return super()._call(operation, *args, **kwargs)
 
 
 class _Adapter(Rewriter):

@@ -120,7 +120,7 @@ def copy_of(layer: Any, **changes: Any) -> Any:
     except (NotImplementedError, TypeError) as error:
         raise InputError(f"Layer {layer.name!r} cannot be copied: it needs a working `get_config`. {error}") from error
     if isinstance(layer, Described):
-        twin.seen = layer.seen
+        twin.seen, twin.note, twin.watching = layer.seen, layer.note, layer.watching
     return twin
 
 
@@ -147,18 +147,22 @@ def tap(model: keras.Model, layer: keras.Layer) -> keras.Model:
         return outputs
 
     clone = keras.models.clone_model(graph_of(model), clone_function=lambda same: same, call_function=call)
-    return keras.Model(clone.input, found[0])
+    # Keras cannot nest a model whose input is also an output, as it would be for the first layer.
+    return keras.Model(clone.input, [keras.layers.Identity(dtype="float32")(x) for x in found[0]])
 
 
 def in_float32(model: keras.Model) -> keras.Model:
-    """`model` itself if it has no half-precision layer."""
+    """`model` as it is exported: taking pixels in 0..255, and with no half-precision layer."""
+    from keras_condnets.models.adapt import taking_pixels
+
+    model = taking_pixels(model)
     if not any(layer.compute_dtype in ("float16", "bfloat16") for layer in all_layers(model)):
         return model
     return with_policy(model, "float32")
 
 
 def with_policy(model: keras.Model, policy: str) -> keras.Model:
-    """A copy with this Keras dtype policy. The layer that gives the answer is float32 under any of them."""
+    """A copy with this Keras dtype policy. The layer that gives the output is float32 under any of them."""
     before = keras.config.dtype_policy()
     keras.config.set_dtype_policy(policy)  # For the layers that a layer makes inside itself.
     try:

@@ -9,6 +9,9 @@ import numpy as np
 from keras_condnets import models
 from keras_condnets.errors import InputError, unknown
 from keras_condnets.layers import AuxiliaryNetwork, NeighborhoodSimilarity
+from keras_condnets.layers.input_statistics import NOTHING
+from keras_condnets.models.adapt import taking_pixels
+from keras_condnets.models.description import carriers, carry
 from keras_condnets.models.graph import all_layers
 from keras_condnets.tasks.task import require_probabilities
 from keras_condnets.training.plan import Plan, starting_model
@@ -22,7 +25,6 @@ def build_model(plan: Plan) -> keras.Model:
     built, wanted = models.describe(model), plan.recipe.model
     if built.task != plan.description.task:
         raise InputError(f"{wanted.start} is for {built.task}, and the data is for {plan.description.task}.")
-    models.redescribe(model, **vars(plan.description) | {"grid": built.grid, "halo": built.halo})
     had = {type(layer) for layer in all_layers(start)} if start else set()
     if (
         wanted.freeze
@@ -30,6 +32,12 @@ def build_model(plan: Plan) -> keras.Model:
     ):
         raise InputError("model.freeze trains the head alone, so new NSL or conditioning would never learn. Drop one.")
     (models.freeze if wanted.freeze else models.unfreeze)(model)
+    frozen = models.describe(start).frozen_statistics if start and wanted.freeze else False
+    frozen = frozen or plan.recipe.training.freeze_statistics > 0
+    own = {"grid": built.grid, "halo": built.halo, "input_range": None, "frozen_statistics": frozen}
+    carry(model, **vars(plan.description) | own)
+    for carrier in carriers(model):  # The plan knows the scale and range. Its augmented crops would only mislead.
+        carrier.note, carrier.fixed, carrier.watching = NOTHING, frozenset(), False
     return model
 
 
@@ -55,10 +63,13 @@ def _from_trained(start: keras.Model, plan: Plan) -> keras.Model:
             f"{wanted.start} is built already, so model.options, groups and parallel cannot apply, and normalization "
             "only as the batch or group statistics of a conditional model."
         )
-    side = plan.input_size
+    start, side = taking_pixels(start), plan.input_size
     grey = np.full((1, side, side, start.inputs[0].shape[-1]), 128, np.float32)
     require_probabilities(np.asarray(start(grey))[0], str(wanted.start))
-    model = models.adapt(start, class_names=plan.description.class_names, channels=wanted.channels)
+    # Here it is for training.freeze_statistics to say when batch normalisation is frozen.
+    model = models.adapt(
+        start, class_names=plan.description.class_names, channels=wanted.channels, frozen_statistics=False
+    )
     models.unfreeze(model)
     sizes = [layer.size for layer in all_layers(model) if isinstance(layer, NeighborhoodSimilarity)]
     if sizes and wanted.neighborhood not in (None, *sizes):

@@ -12,9 +12,10 @@ import keras_condnets_zoo
 import numpy as np
 
 from keras_condnets import models
-from keras_condnets.errors import InputError, naming, root_cause, unknown
+from keras_condnets.errors import InputError, as_path, naming, require_type, root_cause, unknown
 from keras_condnets.layers.described import SEEN
-from keras_condnets.models.description import add_seen_images
+from keras_condnets.models.adapt import keep_statistics
+from keras_condnets.models.description import add_seen_images, carry
 from keras_condnets.storage import sha256
 from keras_condnets.types import PathLike
 from keras_condnets.zoo.cards import CARD, MODEL, RECIPE, Card, read_card, verified_model
@@ -34,18 +35,19 @@ def card(name: PathLike) -> Card:
 
 def locate(name: PathLike) -> Path:
     """The folder of a zoo entry or run, or a `.keras` file. An entry at a URL is fetched into the cache."""
+    require_type("model", name, str | os.PathLike, "a zoo name, a run folder or a .keras file")
     if isinstance(name, str) and "://" in name:
         if name.lower().startswith("grpc") or "/v1/models/" in name:
             raise InputError(f"{name} is a server, which only predicts: `kc.predict(kc.serving.connect(url), ...)`.")
         from keras_condnets.zoo.remote import fetch  # It imports an HTTP library, which few runs need.
 
         return fetch(name)
-    text, path = os.fspath(name), Path(name).expanduser()
+    text, path = os.fspath(name), as_path("model", name)
     if isinstance(name, str) and name in list_models():
         if (path / CARD).exists() and not path.samefile(ROOT / name):
             raise InputError(f"{name!r} is both a zoo model and a run here. Write ./{name}, or {ROOT / name}.")
         return ROOT / name
-    if text and path.exists():
+    if os.path.exists(path):  # noqa: PTH110 - `Path.exists` raises for a name that is too long.
         return path
     if path.suffix or path.name != text:
         raise InputError(f"{path} does not exist. Expected a zoo name, a run folder or a .keras file.")
@@ -79,8 +81,9 @@ def load(
         channels: Take images with this many channels.
         class_names: Like `num_classes`, with the names that results will carry.
         freeze: Train only the head, until `models.unfreeze(model)`.
-        **description: Fields of `layers.Description` to set: `threshold`, `image_size`, `pixel_size`.
+        **description: Fields of `layers.Description` to set, such as `threshold`, `image_size` or `pixel_size`.
     """
+    require_type("freeze", freeze, bool | np.bool_, "True or False")
     path = locate(name)
     file = verified_model(path) if path.is_dir() else path
     if file.suffix != ".keras" or not zipfile.is_zipfile(file):
@@ -95,6 +98,8 @@ def load(
         model = models.adapt(model, num_classes=num_classes, channels=channels, class_names=class_names, **description)
     if freeze:
         models.freeze(model)
+    elif "frozen_statistics" in description:
+        models.unfreeze(model)
     return model
 
 
@@ -107,15 +112,16 @@ def _is_a_runs_model(file: Path) -> bool:
 
 
 def _complete_from_run(model: keras.Model, folder: Path) -> None:
-    """Give a model what a run of format 1 kept beside its file: the digests of its training images, and its crop."""
+    """Give a model what a run of format 1 kept only beside its file: its training digests, and parts of its recipe."""
     if (folder / SEEN).exists():
         with naming(folder / SEEN):
             add_seen_images(model, np.load(folder / SEEN))
     if (folder / RECIPE).exists() and "crop" not in read_card(folder)["description"]:
         with naming(folder / RECIPE):
-            crop = tomllib.loads((folder / RECIPE).read_text(encoding="utf-8")).get("data", {}).get("crop")
-            if crop:
-                models.redescribe(model, crop=crop)
+            recipe = tomllib.loads((folder / RECIPE).read_text(encoding="utf-8"))
+            frozen = bool(recipe.get("training", {}).get("freeze_statistics"))
+            carry(model, crop=recipe.get("data", {}).get("crop"), frozen_statistics=frozen)
+        keep_statistics(model)
 
 
 def as_model(model: ModelLike) -> keras.Model:

@@ -28,7 +28,7 @@ def test_scores_that_are_not_probabilities_are_refused(dense, activation, tmp_pa
 
 
 def test_an_answer_larger_than_the_image_is_not_cropped_to_fit():
-    with pytest.raises(kc.InputError, match="answers at its input's size"):
+    with pytest.raises(kc.InputError, match="output has its input's size"):
         kc.predict(stock(layers.UpSampling2D(), layers.Softmax()), blobs(20, 20))
 
 

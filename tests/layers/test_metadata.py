@@ -19,6 +19,8 @@ from keras_condnets.layers.metadata import Column
         ([-90.0, 90.0], ()),
         ([0.5, 1, 1], ()),
         (range(20, 90), ()),
+        (range(21), ()),
+        (range(10, 30), tuple(map(str, range(10, 30)))),
     ],
 )
 def test_categories_are_told_from_quantities(values, categories):

@@ -3,6 +3,8 @@ import numpy as np
 import pytest
 
 import keras_condnets as kc
+from keras_condnets.layers.described import OUTPUT_RANKS
+from keras_condnets.layers.sensor import Sensor
 from keras_condnets.models import adapt, describe, redescribe
 from keras_condnets.models.description import add_seen_images, seen_images
 from keras_condnets.models.graph import with_policy
@@ -63,7 +65,16 @@ def test_any_keras_model_can_be_given_names():
 
 @pytest.mark.parametrize(
     "arguments",
-    [{"num_classes": 1}, {"num_classes": 3, "class_names": ["a", "b"]}, {"class_names": ["a", "a"]}, {"channels": 0}],
+    [
+        {"num_classes": 3, "class_names": ["a", "b"]},
+        *({"num_classes": value} for value in (1, "3", 2.5, True, 10**9)),
+        *({"class_names": value} for value in (["a", "a"], "ab", 3, range(10**12))),
+        *({"channels": value} for value in (0, "1", 10**9)),
+        *({"threshold": value} for value in ("x", None, float("nan"))),
+        *({"image_size": value} for value in (10**9, "big", (64, 64), 0.5)),
+        *({"value_range": value} for value in (5, (9, 1), (0, "1"), (0, 1, 2))),
+        *({key: "x"} for key in ("pixel_size", "bands", "sensors", "crop", "task", "frozen_statistics")),
+    ],
 )
 def test_impossible_requests_name_the_argument(model, arguments):
     with pytest.raises(kc.InputError, match=next(iter(arguments))):
@@ -85,3 +96,35 @@ def test_the_digests_of_the_training_images_survive_every_copy(tmp_path):
     model = kc.models.conditionalize(kc.models.insert_similarity(model, size=3), {"site": ["a", "b"]})
     kc.training.with_metadata(with_policy(model, "mixed_bfloat16")).save(tmp_path / "model.keras")
     assert seen_images(kc.zoo.load(tmp_path / "model.keras")).tolist() == digests
+
+
+def test_a_head_that_is_kept_keeps_what_belongs_to_it(model):
+    assert describe(adapt(model, num_classes=10)) == describe(model)
+    renamed = describe(adapt(model, class_names=list("ABCDEFGHIJ")))
+    assert (renamed.class_names[0], renamed.threshold, renamed.pixel_size) == ("A", 0.3, 0.5)
+    pair = adapt(model, class_names=["a", "b"], threshold=0.25, crop=20)
+    swapped = describe(adapt(pair, class_names=["b", "a"]))
+    assert (swapped.threshold, swapped.pixel_size, swapped.crop) == (0.75, 0.5, 20)
+    assert describe(adapt(pair, num_classes=3)).crop is None
+
+
+def test_other_bands_come_from_another_sensor(model):
+    sensors = (Sensor(0, 4095, False, 1023),)
+    model = adapt(model, bands=[4, 3, 2], sensors=sensors)
+    found = [describe(adapt(model, channels=channels)) for channels in (3, 1, 5)]
+    assert [(x.bands, x.sensors) for x in found] == [((4, 3, 2), sensors), (None, sensors), (None, ())]
+
+
+def test_a_carried_task_is_trusted_while_the_output_fits_it(model, monkeypatch):
+    monkeypatch.setitem(OUTPUT_RANKS, "tagging", 2)
+    assert describe(adapt(model, task="tagging")).task == "tagging"
+    dense = kc.models.unet(widths=(2, 2))
+    assert describe(keras.Model(dense.input, keras.layers.GlobalMaxPooling2D()(dense.output))).task == "classification"
+    with pytest.raises(kc.InputError, match="does not fit the task"):
+        redescribe(dense, task="classification")
+
+
+def test_numpy_values_can_be_saved(model, tmp_path):
+    given = {"image_size": np.int64(40), "threshold": np.float32(0.25), "bands": np.arange(1, 4)}
+    adapt(model, num_classes=np.int64(3), channels=np.int8(3), **given).save(tmp_path / "model.keras")
+    assert describe(kc.zoo.load(tmp_path / "model.keras")).bands == (1, 2, 3)

@@ -100,3 +100,22 @@ def test_a_run_of_format_1_gives_its_model_its_digests_and_its_crop(entry):
     kc.models.digit_net().save(entry / "model.keras")
     unrelated = kc.zoo.load(entry / "model.keras")
     assert (len(seen_images(unrelated)), kc.models.describe(unrelated).crop) == (0, None)
+
+
+@pytest.mark.parametrize("name", [None, 3, ["digits_nsl"], b"digits_nsl", "", "a\0b", 5000 * "a"])
+def test_what_is_no_name_is_refused(name):
+    with pytest.raises(kc.InputError, match="model"):
+        kc.zoo.load(name)
+
+
+def test_a_few_steps_do_not_silence_a_detector_that_depends_on_its_batch_statistics():
+    y, x = np.mgrid[:48, :48] % 24 - 12
+    squared = (x**2 + y**2)[None, ..., None].repeat(2, 0)
+    images = np.uint8(10 + 120 * (squared < 36)).repeat(3, -1)
+    model = kc.zoo.load("nuclei_nsl", freeze=True)
+    kc.models.unfreeze(model)
+    model.compile(keras.optimizers.Adam(3e-4), "binary_crossentropy")
+    losses = model.fit(images, np.exp(-squared / 24.5), epochs=16, verbose=0).history["loss"]
+    assert losses[-1] < losses[0]
+    assert len(kc.predict(model, images[0]).points) == 4
+    assert all(layer.trainable for layer in kc.zoo.load("nuclei_nsl", frozen_statistics=False).layers)
