@@ -155,7 +155,7 @@ def test_the_range_is_that_of_the_outermost_input(first, images, expected):
     image = keras.Input((12, 12, 1))
     model = keras.Model(image, classifier()(first(image)))
     assert shown(model, images).input_range == expected
-    np.testing.assert_allclose(taking_pixels(model)(PIXELS), model(images), atol=1e-4)
+    np.testing.assert_allclose(taking_pixels(model).predict_on_batch(PIXELS), model.predict_on_batch(images), atol=1e-4)
 
 
 def test_an_export_takes_pixels_whatever_the_model_was_fitted_on(tmp_path):
