@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import io
 import json
 import os
 import reprlib
@@ -73,6 +74,13 @@ def write_text(target: Path, text: str) -> None:
 
 def write_json(target: Path, content: object) -> None:
     write_text(target, json.dumps(content, indent=2, ensure_ascii=False, allow_nan=False) + "\n")
+
+
+def write_array(target: Path, array: Array) -> None:
+    """`np.save` to a path can leave a file cut short on a full disk, and raise nothing."""
+    np.save(buffer := io.BytesIO(), array)
+    with staged(target) as draft:
+        draft.write_bytes(buffer.getbuffer())
 
 
 def check_format(found: object, origin: object, newest: int = 1) -> None:

@@ -21,6 +21,7 @@ from keras_condnets.storage import locked, parse_record, refuse_to_overwrite, sh
 FORMAT = 2
 """Format 1 lacks `Entry.release`."""
 HIDDEN = ".keras-condnets"
+JPEG_END = b"\xff\xd9"
 
 
 @dataclass(frozen=True)
@@ -121,6 +122,9 @@ class Folder:
     def commit(self, entry: Entry, drafts: Mapping[str, tuple[str, Path]]) -> Entry:
         """Put the files of each kind in place under their names, and remove the results that they supersede."""
         self.check_free(name for name, _ in drafts.values())
+        for name, draft in drafts.values():  # Pillow raises nothing if the last write of a JPEG is cut short.
+            if name.endswith(".jpg") and not draft.read_bytes().endswith(JPEG_END):
+                raise OSError("A JPEG file came out incomplete. The disk may be full.")
         files = {kind: (name, sha256(draft)) for kind, (name, draft) in drafts.items()}
         if alike := self._alike(entry):
             files = {kind: file for kind, file in alike.files.items() if self._has(*file)} | files

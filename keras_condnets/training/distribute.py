@@ -61,7 +61,7 @@ def _machines() -> Cluster:
         chief = ("chief" if "chief" in config["cluster"] else "worker", 0)
         is_chief = (config["task"]["type"], config["task"]["index"]) == chief
         return Cluster(tf.distribute.MultiWorkerMirroredStrategy(), is_chief)
-    except (ValueError, KeyError, TypeError) as error:
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
         raise InputError(f"TF_CONFIG must be JSON with a cluster and a task in it: {error!r}") from error
     except RuntimeError as error:
         raise InputError(f"With TF_CONFIG set, call `train` before anything else uses TensorFlow: {error}") from error

@@ -58,6 +58,8 @@ def test_an_interrupted_run_ends_exactly_as_an_unbroken_one(recipe, tmp_path, mo
         kc.train(recipe, tmp_path / "broken", changes={"seed": 1})
     resumed, unbroken = (kc.train(recipe, tmp_path / name) for name in ("broken", "unbroken"))
     assert "Resuming after step 16" in capsys.readouterr().err
+    logged = EventAccumulator(str(resumed.path / "logs")).Reload().Tensors("validation/auc")
+    assert [event.step for event in logged] == [1, 2, 3]
     assert "average" in resumed.card["run"]["selection_rule"]
     assert resumed.card["run"]["history"] == unbroken.card["run"]["history"]
     for found, expected in zip(resumed.model.get_weights(), unbroken.model.get_weights(), strict=True):

@@ -7,9 +7,9 @@ from scipy import stats
 from keras_condnets.tuning.results import differences, paired_difference, verdict
 
 
-def table(random, turns, seeds, noise=0.002, **gains):
+def table(random, folds, seeds, noise=0.002, **gains):
     """Scores in which the domain and the seed matter far more than the arm."""
-    shared = random.uniform(0.5, 0.8, (turns, 1)) + random.normal(0, 0.05, (turns, seeds))
+    shared = random.uniform(0.5, 0.8, (folds, 1)) + random.normal(0, 0.05, (folds, seeds))
     return {arm: shared + gain + noise * random.normal(size=shared.shape) for arm, gain in gains.items()}
 
 
@@ -32,11 +32,11 @@ def test_two_held_out_domains_give_welchs_interval(seeds, seed):
     assert paired_difference(scores, "nsl", "plain").interval == pytest.approx(expected)
 
 
-@pytest.mark.parametrize(("turns", "seeds"), [(1, 3), (3, 2), (4, 3)])
-def test_equal_arms_seldom_give_a_winner(turns, seeds):
+@pytest.mark.parametrize(("folds", "seeds"), [(1, 3), (3, 2), (4, 3)])
+def test_equal_arms_seldom_give_a_winner(folds, seeds):
     random, arms = np.random.default_rng(0), dict.fromkeys(["plain", "nsl", "cbn", "gn", "cgn", "both"], 0)
-    noise = np.geomspace(0.005, 0.02, turns)[:, None]
-    winners = [judged(table(random, turns, seeds, noise, **arms), cgn="gn")[0] for _ in range(400)]
+    noise = np.geomspace(0.005, 0.02, folds)[:, None]
+    winners = [judged(table(random, folds, seeds, noise, **arms), cgn="gn")[0] for _ in range(400)]
     assert np.mean([winner is not None for winner in winners]) < 0.05
 
 
