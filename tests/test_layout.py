@@ -49,7 +49,7 @@ def test_no_module_imports_a_private_name_of_another_library():
     private = re.compile(r"(?!keras_condnets)(.*\._(?!_)|keras\.src|tensorflow\.(python|core))")
     paths = ROOT.glob("keras_condnets*/**/*.py")
     found = {name for path in paths for name in map(".".join, imported_names(path)) if private.match(name)}
-    assert found <= {"rasterio._err.CPLE_BaseError"}
+    assert found == set()
 
 
 def requirements(*texts):

@@ -66,7 +66,7 @@ class Client:
     def __init__(self, transport: "Rest | Grpc", url: str) -> None:
         self.url, self._transport = url, transport
         try:
-            manifest = protocol.Manifest.parse(self._ask(protocol.DESCRIBE, b"")["manifest"])
+            manifest = protocol.Manifest.parse(self._ask(protocol.DESCRIBE, b"").get("manifest", b""), url)
         except BaseException:
             self.close()
             raise

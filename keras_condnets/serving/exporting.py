@@ -1,6 +1,5 @@
 """Exporting a model as the next numbered version in a folder, with the config files and commands that serve it."""
 
-import hashlib
 import math
 import os
 import re
@@ -23,7 +22,7 @@ from keras_condnets.serving.model_card import README, render_card
 from keras_condnets.serving.protocol import Manifest
 from keras_condnets.serving.signatures import RAGGED
 from keras_condnets.serving.verify import sample_requests
-from keras_condnets.storage import refuse_to_overwrite, write_json, write_text
+from keras_condnets.storage import model_fingerprint, refuse_to_overwrite, write_json, write_text
 from keras_condnets.tasks import TASKS, task_of
 from keras_condnets.types import PathLike
 from keras_condnets.zoo.cards import CARD
@@ -126,19 +125,18 @@ def export_zoo(folder: PathLike, *, max_pixels: int | None = None, overwrite: bo
     folder, names = as_path("folder", folder), zoo.list_models()
     require_type("overwrite", overwrite, bool, "True or False")
     config = folder / MODELS_CONFIG
-    edited = "" if _is_generated(config) else _read(config)
-    listed = _listed_models(edited)
+    text = _read(config)
+    listed = _listed_models(text)
     missing = [name for name in names if name not in listed]
-    if edited and missing:
+    extends = missing and not (_is_generated(text) and set(listed) <= set(names))
+    if extends:
         refuse_to_overwrite(config, overwrite=overwrite)
     for name in names:
         export(zoo.loading.ROOT / name, folder / name, max_pixels=max_pixels)
-    if edited and missing:
-        text, found = re.subn(r"(?m)^\s*model_config_list\s*:?\s*\{", rf"\g<0>\n{_entries(missing)}", edited, count=1)
-        write_text(config, text if found else f"{edited}\n{_models_config(names)}")
-    # A model that the user exported beside the zoo, and listed in the same form, stays listed.
-    names = [*dict.fromkeys([*names, *_listed_models(_read(config))])]
-    _write_configs(folder, names, [version for name in names for version in versions(folder / name)])
+    if extends:
+        added, found = re.subn(r"(?m)^\s*model_config_list\s*:?\s*\{", rf"\g<0>\n{_entries(missing)}", text, count=1)
+        write_text(config, added if found else f"{text}\n{_models_config(names)}")
+    _write_configs(folder, names, [version for name in {*names, *listed} for version in versions(folder / name)])
     return folder
 
 
@@ -157,6 +155,8 @@ def instructions(path: PathLike) -> str:
         version, folder, name, mount = versions(found[0].parents[1])[-1], path, found[0].parents[1].name, MOUNT
     else:
         raise InputError(f"Expected a SavedModel version or an exported zoo. {path} is neither.")
+    if not (folder / MODELS_CONFIG).is_file():
+        raise InputError(f"{folder} has no {MODELS_CONFIG}. Copy it with the versions, or export there again.")
     url, container = f"http://localhost:8501/v1/models/{name}", f"serving-{_served_name(folder)}"
     # The image's own entry point is a shell that passes no signal on, and as process 1 the server would ignore them.
     server = ["docker", "run", "--rm", "--init", "--name", container, "--platform", "linux/amd64"]
@@ -189,14 +189,13 @@ def _manifest(model: keras.Model, max_pixels: int | None) -> Manifest:
         raise InputError(f"`max_pixels` must allow the {width} x {height} warm-up image. Received: {max_pixels}")
     task = task_of(model)
     task.description.require_raw_images()
-    digest = hashlib.sha256(repr(task.description).encode())
-    for variable in model.weights:
-        digest.update(variable.numpy().tobytes())
     shrinks = task.working_size((MAX_PIXELS, MAX_PIXELS)) != (MAX_PIXELS, MAX_PIXELS)
     limit = int(max_pixels or 0) or (MAX_PIXELS if shrinks else MAX_NETWORK_PIXELS)
     # Whatever the server would make of an image itself, a client may send it too.
     tile_limit = max(MAX_NETWORK_PIXELS, math.prod(task.working_size((1, 1)))) if shrinks else limit
-    return Manifest(task.description, channels, limit, tile_limit, digest.hexdigest())
+    return Manifest(
+        task.description, channels, limit, tile_limit, model_fingerprint(task.description, model.get_weights())
+    )
 
 
 def versions(folder: Path) -> list[Path]:
@@ -245,19 +244,21 @@ def _listed_models(config: str) -> list[str]:
     return re.findall(r"""(?m)^[^#\n]*?\bname\s*:\s*["']([^"']+)""", config)
 
 
-def _is_generated(config: Path) -> bool:
-    """Whether a `models.config` is absent, or holds nothing but what an export writes or, without `POLICY`, wrote."""
-    generated = _models_config(_listed_models(text := _read(config)))
-    return text in ("", generated, generated.replace(POLICY, ""))
+def _is_generated(config: str) -> bool:
+    """Whether a `models.config` is empty, or holds nothing but what an export writes or, without `POLICY`, wrote."""
+    generated = _models_config(_listed_models(config))
+    return config in ("", generated, generated.replace(POLICY, ""))
 
 
 def _write_configs(folder: Path, names: list[str], served: Iterable[Path]) -> None:
     """Write the config files for the versions in `served`. A file that the user has edited stays as it is."""
     models, batching = folder / MODELS_CONFIG, folder / BATCHING_CONFIG
-    if _is_generated(models):
-        listed = _listed_models(_read(models))
-        write_text(models, _models_config(listed if len(listed) > len(names) else names))
-    if _read(batching) in ("", BATCHING.format(SPLIT_REQUESTS)):
-        manifests = (Manifest.parse(path.read_bytes()) for version in served for path in version.glob(MANIFEST))
+    if _is_generated(text := _read(models)):
+        listed = _listed_models(text)  # One name is this folder's, perhaps before a rename. Several must all stay.
+        if text != (wanted := _models_config(listed if len(listed) > len(names) else names)):
+            write_text(models, wanted)
+    if (text := _read(batching)) in ("", BATCHING.format(SPLIT_REQUESTS)):
+        manifests = (Manifest.parse(path.read_bytes(), path) for version in served for path in version.glob(MANIFEST))
         is_ragged = any(TASKS[manifest.description.task].output in RAGGED for manifest in manifests)
-        write_text(batching, BATCHING.format(WHOLE_REQUESTS if is_ragged else SPLIT_REQUESTS))
+        if text != (wanted := BATCHING.format(WHOLE_REQUESTS if is_ragged else SPLIT_REQUESTS)):
+            write_text(batching, wanted)

@@ -4,7 +4,6 @@ The messages are declared here because their own package, tensorflow-serving-api
 """
 
 import base64
-import json
 from dataclasses import asdict, dataclass
 from typing import Any, Self
 
@@ -13,8 +12,8 @@ import tensorflow as tf
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, text_format
 from numpy.typing import ArrayLike
 
-from keras_condnets.errors import InputError
 from keras_condnets.layers import Description
+from keras_condnets.storage import parse_record
 from keras_condnets.types import Array
 
 FORMAT = 2
@@ -46,11 +45,8 @@ class Manifest:
         return {"format": FORMAT, **asdict(self)}
 
     @classmethod
-    def parse(cls, text: bytes) -> Self:
-        content = json.loads(text)
-        if (found := content.pop("format")) not in (1, FORMAT):
-            raise InputError(f"The export has format {found}, and this release reads {FORMAT}. Upgrade keras-condnets.")
-        return cls(Description(**content.pop("description")), **content)
+    def parse(cls, text: bytes, origin: object = "The manifest") -> Self:
+        return parse_record(text, cls, origin, FORMAT)
 
 
 def pack(images: Array) -> bytes:
