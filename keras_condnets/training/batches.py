@@ -56,7 +56,7 @@ class Sampler:
         _, domains = np.unique(dataset.table["domain"].to_numpy(str), return_inverse=True)
         self._weights = crops / np.bincount(domains, crops)[domains] ** balance_domains
         fitting = int(np.searchsorted(np.cumsum(self._pool_shares), 1, side="right"))
-        self._example = functools.lru_cache(max(fitting, 1) + 2)(self._read)
+        self.example = functools.lru_cache(max(fitting, 1) + 2)(self._read)
         self._plan = functools.lru_cache(2)(self._draw_plan)
 
     def batch(self, step: int) -> tuple[Array, Array, Array, Array]:
@@ -64,7 +64,7 @@ class Sampler:
         epoch, position = divmod(step, self.steps_per_epoch)
         rows = self._plan(epoch)[position]
         places = np.random.default_rng((self.seed, 1, step)).random((len(rows), 2))
-        crops = [self._crop(*self._example(int(row)), place) for row, place in zip(rows, places, strict=True)]
+        crops = [self._crop(*self.example(int(row)), place) for row, place in zip(rows, places, strict=True)]
         images, targets, centres = (np.stack(part, dtype=np.float32) for part in zip(*crops, strict=True))
         return images, targets, rows, centres
 
@@ -109,7 +109,7 @@ class Sampler:
 
 
 Batch: TypeAlias = dict[str, Tensor]
-"""`images` and `targets`; where the recipe calls for them, `restyled` images, `unlabelled` ones and `metadata`."""
+"""`images` and `targets`; as the recipe asks, a `second_view` of the images, `unlabelled` ones and `metadata`."""
 
 
 def batches(plan: Plan, model: keras.Model, first_step: int = 0) -> Generator[Batch, None, None]:
@@ -158,11 +158,11 @@ def batches(plan: Plan, model: keras.Model, first_step: int = 0) -> Generator[Ba
         if task.dense:
             batch["targets"] = maps
         if plan.recipe.training.consistency:
-            batch["restyled"] = restyle(images, augment, draw)
+            batch["second_view"] = restyle(images, augment, draw)
         if augment.blank:
             batch = _with_blanks(batch, augment.blank, draw)
         if task.framed:  # Beyond an image's edge lies black, as in `PadToGrid`'s frame.
-            for view in batch.keys() & {"images", "restyled"}:
+            for view in batch.keys() & {"images", "second_view"}:
                 batch[view] = tf.where(maps == OUTSIDE, 0.0, batch[view])
         if unlabelled:
             batch["unlabelled"], _ = warp(target_domain, None, side, augment, draw)
@@ -201,7 +201,7 @@ def _metadata_reader(plan: Plan, network: AuxiliaryNetwork) -> Callable[[Array, 
 def _with_blanks(batch: Batch, probability: float, draw: Draws) -> Batch:
     """Replace some examples by empty fields, which hold the first class, no object and no metadata."""
     chosen, blank = draw.chance(probability), blank_like(batch["images"], draw)
-    fill = {"images": blank, "restyled": blank, "targets": 0.0, "metadata": np.nan}
+    fill = {"images": blank, "second_view": blank, "targets": 0.0, "metadata": np.nan}
     return {
         key: tf.where(tf.reshape(chosen, (-1,) + (1,) * (value.shape.rank - 1)), fill[key], value)
         for key, value in batch.items()

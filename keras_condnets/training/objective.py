@@ -1,4 +1,7 @@
-"""The loss of one batch."""
+"""The loss of one batch, as a sum of terms. A new term is a `LossTerm` and an entry in `LOSS_TERMS`."""
+
+from abc import ABC, abstractmethod
+from typing import ClassVar, TypeAlias
 
 import keras
 import numpy as np
@@ -14,82 +17,152 @@ from keras_condnets.training.metadata_trainer import metadata_loss
 from keras_condnets.training.plan import Plan
 from keras_condnets.types import Tensor
 
+Outputs: TypeAlias = dict[str, Tensor]
+"""The model's `probabilities` and the tensors that terms ask for, for the views of a batch one after another."""
 
-class Objective:
-    """The task's loss, and each further term that the recipe asks for. `"loss"` is their weighted sum."""
+VIEWS = ("images", "second_view", "unlabelled")
+NO_TARGET = 2**24
+"""A target that no task counts."""
+
+
+class LossTerm(ABC):
+    """One term of the loss.
+
+    Attributes:
+        weight: Its factor in the sum.
+        tensors: What it needs of the model, by name, besides the probabilities.
+        layers: Its own, which are trained with the model and not saved.
+    """
+
+    name: ClassVar[str]
 
     def __init__(self, model: keras.Model, plan: Plan) -> None:
-        self.settings, self.task = plan.recipe.training, task_of(model)
+        self.settings, self.weight = plan.recipe.training, 1.0
+        self.tensors: dict[str, Tensor] = {}
+        self.layers: list[keras.Layer] = []
+
+    @staticmethod
+    @abstractmethod
+    def is_wanted(plan: Plan) -> bool: ...
+
+    @abstractmethod
+    def __call__(self, batch: Batch, outputs: Outputs, progress: Tensor) -> Tensor:
+        """`progress` is the share of the run that is done."""
+
+
+class TaskLoss(LossTerm):
+    name = "task"
+
+    def __init__(self, model: keras.Model, plan: Plan) -> None:
+        super().__init__(model, plan)
+        self.task, train = task_of(model), plan.splits.train
         self.class_weights = np.ones(self.task.classes, np.float32)
         if self.settings.balance_classes:
-            train = plan.splits.train
             counts = self.task.class_counts(train.target(i) for i in range(len(train)))
             self.class_weights = np.maximum(counts, 1).astype(np.float32) ** -self.settings.balance_classes
 
-        outputs, self.parts = {"probabilities": model.outputs[0]}, []
-        if plan.recipe.model.conditional:
-            self.auxiliary = models.auxiliary_network(model)
-            self.auxiliary.trainable = not plan.recipe.model.freeze
-            outputs["metadata"] = self.auxiliary.output[1]
-        if plan.unlabelled is not None:
-            if head(model) not in model.layers:
-                raise InputError("data.unlabelled needs the features that enter the head, which is in a nested model.")
-            outputs["features"] = head(model).input
-            self.adversary = _Adversary(outputs["features"].shape[-1])
-            self.parts.append(self.adversary)
-        self.network = keras.Model(model.inputs[0], outputs)
-        self.parts.append(self.network)
+    @staticmethod
+    def is_wanted(plan: Plan) -> bool:
+        return True
 
-    def __call__(self, batch: Batch, progress: Tensor) -> dict[str, Tensor]:
-        """`progress` is the share of the run that is done."""
-        views = [view for view in ("images", "restyled") if view in batch]
-        # One pass for all: apart, each would be normalised by its own batch statistics, which hides how they differ.
-        everything = _joined([batch[view] for view in (*views, "unlabelled") if view in batch])
-        outputs, size = self.network(everything, training=True), batch["images"].shape[0]
-        labelled = slice(size * len(views))
-
-        probabilities = outputs["probabilities"]
-        if "unlabelled" in batch:
-            probabilities = _rows_with_logits(probabilities, labelled)
-        targets = _joined([batch["targets"]] * len(views))
-        terms = {"task": self.task.loss(str(self.settings.loss), targets, probabilities, self.class_weights)}
-        if "metadata" in outputs:
-            terms["metadata"] = metadata_loss(self.auxiliary, batch["metadata"], outputs["metadata"][:size])
-        if "restyled" in batch:
-            terms["consistency"] = losses.disagreement(*ops.split(probabilities, 2))
-        if "unlabelled" in batch:
-            # Ganin's schedule: early features are noise, and the adversary's advice about them is too.
-            strength = self.settings.adversarial * ops.tanh(5 * progress)
-            terms["adversary"] = self.adversary(outputs["features"][:size], outputs["features"][-size:], strength)
-        weights = {"metadata": self.settings.alpha, "consistency": self.settings.consistency}
-        return {"loss": sum(weights.get(name, 1) * term for name, term in terms.items()), **terms}
+    def __call__(self, batch: Batch, outputs: Outputs, progress: Tensor) -> Tensor:
+        # Unlabelled rows are not sliced off: Keras would lose the logits, and with them the gradient of a sure mistake.
+        known = batch["targets"]
+        targets = [
+            ops.full_like(known, NO_TARGET) if view == "unlabelled" else known for view in VIEWS if view in batch
+        ]
+        return self.task.loss(str(self.settings.loss), _joined(targets), outputs["probabilities"], self.class_weights)
 
 
-class _Adversary(keras.Layer):
-    """The loss of telling source features from target features, whose gradient teaches the model to prevent it."""
+class MetadataLoss(LossTerm):
+    name = "metadata"
 
-    def __init__(self, channels: int) -> None:
-        super().__init__(name="adversary")  # The class's own name is no valid scope in a graph.
-        self.reversal = GradientReversal()
-        self.judge = keras.Sequential([keras.Input((channels,)), layers.Dense(100, "relu"), layers.Dense(1)])
-        self.built = True
+    def __init__(self, model: keras.Model, plan: Plan) -> None:
+        super().__init__(model, plan)
+        self.weight, self.auxiliary = self.settings.alpha, models.auxiliary_network(model)
+        self.auxiliary.trainable = not plan.recipe.model.freeze
+        self.tensors["metadata"] = self.auxiliary.output[1]
 
-    def call(self, source: Tensor, target: Tensor, strength: Tensor) -> Tensor:
-        features = ops.cast(ops.reshape(ops.concatenate([source, target]), (-1, source.shape[-1])), "float32")
-        # Otherwise the model defeats the judge by making its features ever larger, and not more alike.
+    @staticmethod
+    def is_wanted(plan: Plan) -> bool:
+        return bool(plan.recipe.model.conditional)
+
+    def __call__(self, batch: Batch, outputs: Outputs, progress: Tensor) -> Tensor:
+        return metadata_loss(self.auxiliary, batch["metadata"], _view(batch, "images", outputs["metadata"]))
+
+
+class ConsistencyLoss(LossTerm):
+    """The disagreement between two appearance augmentations of the same images."""
+
+    name = "consistency"
+
+    def __init__(self, model: keras.Model, plan: Plan) -> None:
+        super().__init__(model, plan)
+        self.weight = self.settings.consistency
+
+    @staticmethod
+    def is_wanted(plan: Plan) -> bool:
+        return bool(plan.recipe.training.consistency)
+
+    def __call__(self, batch: Batch, outputs: Outputs, progress: Tensor) -> Tensor:
+        return losses.disagreement(*(_view(batch, view, outputs["probabilities"]) for view in VIEWS[:2]))
+
+
+class AdversarialLoss(LossTerm):
+    """A discriminator's loss in telling source from target features. Its gradient teaches the model to prevent that."""
+
+    name = "adversary"
+
+    def __init__(self, model: keras.Model, plan: Plan) -> None:
+        super().__init__(model, plan)
+        if head(model) not in model.layers:
+            raise InputError("data.unlabelled needs the features that enter the head, which is in a nested model.")
+        self.tensors["features"] = features = head(model).input
+        self.discriminator = keras.Sequential(
+            [keras.Input(features.shape[-1:]), layers.Dense(100, "relu"), layers.Dense(1)]
+        )
+        self.reversal, self.layers = GradientReversal(), [self.discriminator]
+
+    @staticmethod
+    def is_wanted(plan: Plan) -> bool:
+        return plan.unlabelled is not None
+
+    def __call__(self, batch: Batch, outputs: Outputs, progress: Tensor) -> Tensor:
+        both = ops.concatenate([_view(batch, view, outputs["features"]) for view in ("images", "unlabelled")])
+        features = ops.cast(ops.reshape(both, (-1, both.shape[-1])), "float32")
+        # Otherwise the model defeats the discriminator by making its features ever larger, and not more alike.
         features *= ops.rsqrt(ops.mean(features**2, axis=-1, keepdims=True) + 1e-4)
-        as_source, as_target = ops.split(self.judge(self.reversal(features, strength=strength)), 2)
+        # Ganin's schedule: early features are noise, and so is the discriminator's gradient.
+        strength = self.settings.adversarial * ops.tanh(5 * progress)
+        as_source, as_target = ops.split(self.discriminator(self.reversal(features, strength=strength)), 2)
         errors = ops.cast(ops.softplus(as_source) + ops.softplus(-as_target), "float32") / 2
         return losses.weighted_mean(errors, ops.ones_like(errors))
+
+
+LOSS_TERMS: tuple[type[LossTerm], ...] = (TaskLoss, MetadataLoss, ConsistencyLoss, AdversarialLoss)
+
+
+class Objective:
+    """The terms that a plan asks for. `"loss"` is their weighted sum."""
+
+    def __init__(self, model: keras.Model, plan: Plan) -> None:
+        self.terms = [term(model, plan) for term in LOSS_TERMS if term.is_wanted(plan)]
+        tensors = {name: tensor for term in self.terms for name, tensor in term.tensors.items()}
+        self.network = keras.Model(model.inputs[0], {"probabilities": model.outputs[0], **tensors})
+        self.parts = [*(layer for term in self.terms for layer in term.layers), self.network]
+
+    def __call__(self, batch: Batch, progress: Tensor) -> dict[str, Tensor]:
+        # One pass for all: apart, each would be normalised by its own batch statistics, which hides how they differ.
+        outputs = self.network(_joined([batch[view] for view in VIEWS if view in batch]), training=True)
+        values = {term.name: term(batch, outputs, progress) for term in self.terms}
+        return {"loss": sum(term.weight * values[term.name] for term in self.terms), **values}
 
 
 def _joined(tensors: list[Tensor]) -> Tensor:
     return tensors[0] if len(tensors) == 1 else ops.concatenate(tensors)
 
 
-def _rows_with_logits(probabilities: Tensor, rows: slice) -> Tensor:
-    """A slice that stays an activation of logits, so that a confidently wrong answer still gets a gradient."""
-    logits = getattr(probabilities, "_keras_logits", None)
-    if logits is None:
-        return probabilities[rows]
-    return (keras.activations.sigmoid if logits.shape[-1] == 1 else keras.activations.softmax)(logits[rows])
+def _view(batch: Batch, view: str, output: Tensor) -> Tensor:
+    """The rows of `output` that belong to one view."""
+    size, position = batch["images"].shape[0], [name for name in VIEWS if name in batch].index(view)
+    return output[position * size : (position + 1) * size]

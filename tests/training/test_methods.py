@@ -57,14 +57,14 @@ def test_the_terms_of_the_loss_add_up_by_their_weights(recipe):
     terms = {name: float(term) for name, term in objective(batch, 0.5).items()}
     assert min(terms.values()) > 0
     assert terms["loss"] == pytest.approx(terms["task"] + 0.3 * terms["metadata"] + 7 * terms["consistency"])
-    assert float(objective(batch | {"restyled": batch["images"]}, 0.5)["consistency"]) == pytest.approx(0, abs=1e-6)
+    assert float(objective(batch | {"second_view": batch["images"]}, 0.5)["consistency"]) == pytest.approx(0, abs=1e-6)
 
 
 def test_the_model_and_its_adversary_pull_in_opposite_directions(recipe, stripes, tmp_path):
     for i in range(2, 30, 3):
         Image.open(stripes.with_name(f"{i}.png")).save(tmp_path / f"{i}.png")
     model, objective, batch = objective_and_batch(recipe.updated(TINY | {"data.unlabelled": tmp_path}))
-    kernels = {"model": model.get_layer("dense").kernel, "adversary": objective.adversary.judge.layers[0].kernel}
+    kernels = {"model": model.get_layer("dense").kernel, "adversary": objective.terms[-1].discriminator.layers[0].kernel}
     changes = {}
     for name, kernel in kernels.items():
         with tf.GradientTape() as tape:
@@ -102,7 +102,7 @@ def test_unlabelled_images_take_the_options_of_any_source(recipe, stripes):
 
 @pytest.mark.parametrize(("native", "dtype"), [(True, "bfloat16"), (False, "float32")])
 def test_bfloat16_is_used_where_it_is_native_and_leaves_a_float32_model(recipe, tmp_path, monkeypatch, native, dtype):
-    monkeypatch.setitem(runtime.instructions, "AVX512BF16", native)
+    monkeypatch.setattr(runtime, "_cpu_has", {"AVX512BF16": native}.get)
     recipe = recipe.updated({"training.precision": "bfloat16", "model.neighborhood": 3, "data.metadata": "site"})
     plan = make_plan(recipe)
     stepped = Step(build_model(plan), plan, join_cluster()).model
@@ -119,13 +119,13 @@ def test_a_model_of_equalised_images_is_never_given_others(recipe, tmp_path):
     for use in (lambda: kc.predict(file, np.zeros((8, 8))), lambda: kc.serving.export(file, tmp_path / "served")):
         with pytest.raises(kc.InputError, match="trained on equalized images"):
             use()
-    dataset, _ = kc.evaluation.reading.read_for(run.model, None, source, {})
+    dataset, _ = kc.evaluation.provenance.read_for(run.model, None, source, {})
     assert dataset.image(0).max() == 255 > kc.data.load(source).image(0).max()
 
 
 @pytest.mark.parametrize("precision", ["float32", "bfloat16"])
 def test_a_run_with_every_term_of_the_loss_learns(recipe, stripes, tmp_path, monkeypatch, precision):
-    monkeypatch.setitem(runtime.instructions, "AVX512BF16", True)
+    monkeypatch.setattr(runtime, "_cpu_has", {"AVX512BF16": True}.get)
     (target := tmp_path / "target").mkdir()
     for i in range(2, 30, 3):
         Image.open(stripes.with_name(f"{i}.png")).save(target / f"{i}.png")

@@ -161,7 +161,7 @@ def rescale(samples: Array, value_range: ValueRange | None) -> Array:
     with np.errstate(over="ignore", invalid="ignore"):  # Fill values lie at the very end of a type's range.
         scaled -= black
         scaled *= 255 / (white - black)
-    return np.asarray(np.nan_to_num(scaled, copy=False).clip(0, 255, out=scaled), np.float32)
+    return np.asarray(np.fmin(np.fmax(scaled, 0, out=scaled), 255, out=scaled), np.float32)  # NaN is black.
 
 
 def check_channels(found: int, wanted: int | None) -> None:
