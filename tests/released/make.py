@@ -35,6 +35,7 @@ RUNS = {
         "data": {"source": "$RELEASED/data/deep.csv", "metadata": "site"},
         "model": UNET | {"options": {"widths": [4, 4], **SMALL}},
     },
+    "fine_tuned": {"data": PATCHES | {"split_seed": 1}, "model": {"from": "$RELEASED/runs/cropped"}},
 }
 EXPERIMENTS = {
     "search": {"search": {"select": "held_out", "domains": ["a", "b"], "neighborhood": 3, "trials": 2}},
