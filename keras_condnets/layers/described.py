@@ -5,7 +5,6 @@ from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from functools import partial
 from itertools import islice
-from numbers import Real
 from pathlib import Path
 from typing import Any, Literal, Self, TypeAlias
 
@@ -121,9 +120,10 @@ def _items(name: str, values: Any) -> tuple[Any, ...]:
 
 
 def _number(name: str, value: Any, low: float, high: float) -> Any:
-    if isinstance(value, bool) or not (isinstance(value, Real) and value > low and value < high):
+    value = value.item() if isinstance(value, np.generic) else value
+    if type(value) not in (int, float) or not low < value < high:
         raise InputError(f"`{name}` must be a number between {low:g} and {high:g}. Received: {reprlib.repr(value)}")
-    return value.item() if isinstance(value, np.generic) else value
+    return value
 
 
 def _count(name: str, value: Any, most: int, least: int = 1) -> int:

@@ -49,7 +49,7 @@ def adapt(
         if (channels := int(channels)) != (before := model.inputs[0].shape[-1]):
             # Grey and colour images can come from one sensor. Other bands come from another.
             resets |= {"bands": None} if {channels, before} == {1, 3} else {"bands": None, "sensors": ()}
-    new = replace(old, **resets | description | {"class_names": names})
+    new = replace(replace(old, class_names=names), **resets | description)
 
     adapted = _Adapter(new, head(model) if changed else None, not carriers(model)).rewrite(model, channels)
     if known and changed:
