@@ -55,8 +55,8 @@ $(BIN)/uv:
 	$(INSTALL) --python .venv-tf215/bin/python --requirements locks/tf215.txt
 	touch $@
 
-.venv-jax/.installed: setup.cfg $(LOCK) | $(BIN)/uv
+.venv-jax/.installed: Makefile $(LOCK) | $(BIN)/uv
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .venv-jax
-	$(LOCKED) --python .venv-jax/bin/python keras jax lazy-loader pydantic hypothesis pytest
+	$(LOCKED) --python .venv-jax/bin/python keras jax scipy filelock lazy-loader pydantic hypothesis pytest
 	$(LOCKED) --python .venv-jax/bin/python --no-deps --editable .
 	touch $@

@@ -22,7 +22,7 @@ from keras_condnets.types import Array, Tensor
 
 
 class _AsPredicted(keras.Model):
-    """What `predict` runs, after the model's crop. Both are in the file, so no caller can forget them."""
+    """What `predict` runs, with the model's crop and input range, so that no caller of the file can forget them."""
 
     def __init__(self, model: keras.Model) -> None:
         super().__init__(name=model.name)
@@ -48,8 +48,10 @@ class Converter(ABC):
     def write(self, model: keras.Model, manifest: Manifest, folder: Path) -> None:
         # Two sizes, since a converter may freeze a shape that was meant to be free.
         batches = [verify.sample_requests(model), verify.sample_requests(model, 2, larger=True)]
-        size = (None, None) if manifest.description.crop else model.inputs[0].shape[1:3]
-        exported = _AsPredicted(model)
+        description, (_, height, width, _) = manifest.description, model.inputs[0].shape
+        size = (None, None) if description.crop else (height, width)
+        # `predict` takes no model with a fixed oblong input. One that needs nothing added is exported as it is.
+        exported = _AsPredicted(model) if height == width or description.crop or description.input_range else model
         with (
             tempfile.TemporaryDirectory() as scratch,
             verify.naming_the_layer(model, partial(self._trial, Path(scratch))),

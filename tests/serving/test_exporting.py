@@ -268,6 +268,27 @@ def test_other_formats_crop_as_the_model_was_trained(exported, tmp_path, format,
         run(version, images[:, :15])
 
 
+def run_saved_model(version, images):
+    return run_in_cpp_loader((version, "serving_default", images))[0]["probabilities"]
+
+
+@pytest.mark.parametrize(
+    ("format", "run"), [("savedmodel", run_saved_model), ("onnx", run_onnx), ("litert", run_litert)]
+)
+def test_a_model_fitted_on_0_to_1_takes_0_to_255_in_every_format(tmp_path, format, run):
+    model = kc.models.cifar_net(channels=4, widths=(4,), input_size=8)
+    kc.models.redescribe(model, input_range=(0, 1))
+    assert np.abs(model(IMAGES / 255) - model(IMAGES)).max() > 0.01
+    found = run(kc.serving.export(model, tmp_path, format=format), IMAGES)
+    np.testing.assert_allclose(found, model(IMAGES / 255), atol=1e-4)
+
+
+def test_a_model_with_an_oblong_input_exports_to_onnx(tmp_path):
+    model = keras.Sequential([keras.Input((8, 5, 4)), keras.layers.Conv2D(2, 1, activation="softmax")])
+    found = run_onnx(kc.serving.export(model, tmp_path, format="onnx"), IMAGES[:, :, :5])
+    np.testing.assert_allclose(found, model(IMAGES[:, :, :5]), atol=1e-4)
+
+
 @pytest.mark.parametrize("format", ["onnx", "litert"])
 def test_other_formats_name_the_layer_that_they_cannot_run(tiny, tmp_path, format):
     with pytest.raises(kc.InputError, match=r"layer 'culprit' \(Doing\) does not run in .*Digamma"):
