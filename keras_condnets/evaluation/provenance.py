@@ -20,6 +20,7 @@ from keras_condnets.data.leakage import HAS_VALIDATION, Tiles, earlier_uses, tag
 from keras_condnets.data.readers.manifest import MANIFEST_SUFFIXES, find_header
 from keras_condnets.errors import InputError, naming, require_type, unknown
 from keras_condnets.evaluation.report import USES, counted, listed_uses
+from keras_condnets.layers.described import SEEN
 from keras_condnets.models import describe
 from keras_condnets.models.description import seen_images
 from keras_condnets.types import Array, PathLike
@@ -225,10 +226,8 @@ def select_rows(
         adapted_domains is None
     )
     marks, domains = dataset.table["split"].to_numpy(str), dataset.table["domain"]
-    as_trained = _with_training_appearance(model, origin, source, dataset)
-    uses = earlier_uses(as_trained, seen)
-    uses = np.where(uses == "", earlier_uses(dataset, seen), uses) if as_trained is not dataset else uses
-    is_own = origin is not None and as_trained.fingerprint() == origin.card["data"]["fingerprint"]
+    uses = earlier_uses(dataset, seen)
+    is_own = origin is not None and dataset.fingerprint() == origin.card["data"]["fingerprint"]
     in_place = origin is not None and source is not None and origin.table_for(source) is origin.trained_on
     parts = _parts(dataset, uses, origin, is_own, in_place, HAS_VALIDATION in seen)
     if HAS_VALIDATION not in seen and (is_own or "trained" in uses):
@@ -276,17 +275,6 @@ def select_rows(
     return Selection(dataset.select(chosen), wanted, rule, left_out, included, flags, warnings)
 
 
-def _with_training_appearance(
-    model: keras.Model, origin: Origin | None, source: PathLike | None, dataset: Dataset
-) -> Dataset:
-    """The same rows with the `appearance` of the training images. A shifted copy of one is no new image."""
-    if source is None:
-        return dataset
-    recipe = origin.trained_on if origin else inherited_options(model, None, source)
-    options = _changed(dataset.options.model_dump(), {"appearance": recipe.get("appearance")})
-    return dataset if options.appearance == dataset.options.appearance else load_like(model, source, options)
-
-
 def _parts(
     dataset: Dataset, uses: Array, origin: Origin | None, is_own: bool, in_place: bool, has_validation: bool
 ) -> Array:
@@ -310,10 +298,14 @@ def _parts(
 def _exposure(model: keras.Model, origin: Origin | None) -> tuple[Array, list[str] | None]:
     """The digests of what the model has seen, and any domains of adaptation that its card omits (`None` if unknown).
 
-    The runs of format 1 did not record their unlabelled images, so those are read again if they are still there.
+    The runs of format 1 recorded neither a zoo entry's images nor unlabelled ones, so those are looked up here.
     """
     seen = seen_images(model)
-    if not origin or "split" in origin.card["data"] or not (table := origin.trained_on.get("unlabelled")):
+    if not origin or "split" in origin.card["data"]:
+        return seen, []
+    if len(seen) and (start := origin.card["run"]["started_from"]) in zoo.list_models():
+        seen = np.union1d(seen, np.setdiff1d(np.load(zoo.loading.ROOT / start / SEEN), HAS_VALIDATION))
+    if not (table := origin.trained_on.get("unlabelled")):
         return seen, []
     if not (place := _place(table["source"])).exists():
         return seen, None

@@ -187,6 +187,17 @@ def test_a_run_of_format_1_leaves_out_what_may_be_its_validation_images(released
     assert evaluate(kc.serving.publish(released, tmp_path / "entry"), data)["data"]["left_out"]["trained"] == 36
 
 
+def test_a_run_of_format_1_knows_the_images_of_its_starting_zoo_entry(released, table, tmp_path, monkeypatch):
+    (tmp_path / "zoo").mkdir()
+    entry = shutil.copytree(released, tmp_path / "zoo" / "start")
+    np.save(entry / "seen_images.npy", kc.data.load(saved(table[72:], tmp_path)).digests())
+    monkeypatch.setattr(kc.zoo.loading, "ROOT", entry.parent)
+    card = kc.zoo.card(released)
+    card["run"]["started_from"] = "start"
+    (released / "card.json").write_text(json.dumps(card))
+    assert_scored(evaluate(released, saved(table[48:], tmp_path)), table[48:72], tmp_path)
+
+
 def test_publishing_says_that_it_includes_digests_and_can_leave_them_out(run, tmp_path):
     command = ["publish", str(run.path), str(entry := tmp_path / "entry"), "--overwrite"]
     assert "includes digests" in CliRunner().invoke(app, command).output

@@ -13,7 +13,7 @@ from keras_condnets.storage import sha256
 from keras_condnets.training import Recipe
 from keras_condnets_cli.main import app
 
-FILES = ["README.md", "card.json", "model.keras", "recipe.toml"]
+FILES = ["README.md", "card.json", "model.keras", "recipe.toml", "seen_images.npy"]
 
 
 @pytest.fixture

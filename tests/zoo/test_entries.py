@@ -3,7 +3,9 @@ import pytest
 from skimage.data import immunohistochemistry
 
 import keras_condnets as kc
+from keras_condnets.data.leakage import earlier_uses
 from keras_condnets.evaluation.scoring import scores_by_domain, tally_dataset
+from keras_condnets.models.description import seen_images
 from keras_condnets.storage import sha256
 from keras_condnets.training.plan import make_plan, read_test
 
@@ -14,6 +16,7 @@ every_entry = pytest.mark.parametrize("name", kc.zoo.list_models())
 def test_the_card_describes_the_files_beside_it(name):
     card, folder, model = kc.zoo.card(name), kc.zoo.locate(name), kc.zoo.load(name)
     assert card["sha256"] == {file: sha256(folder / file) for file in ("model.keras", "recipe.toml")}
+    assert card["data"]["digests_sha256"] == sha256(folder / "seen_images.npy")
     assert sha256(folder / "model.keras") in (folder / "README.md").read_text(encoding="utf-8")
     assert (card["name"], card["parameters"]) == (name, model.count_params())
     assert card["about"].keys() >= {"summary", "credit", "terms", "intended_use", "limits"}
@@ -56,6 +59,18 @@ def test_the_scores_on_the_card_are_what_the_model_gets(name, number, data_root)
     found = scores_by_domain(predictor.task, tally_dataset(predictor, dataset), dataset.table["domain"])
     assert found
     assert found == {domain: pytest.approx(kc.zoo.card(name)["scores"][domain], abs=2e-3) for domain in found}
+
+
+@every_entry
+def test_an_entry_knows_the_images_that_it_was_trained_and_validated_on(name, data_root):
+    recipe, record = recipe_of(name), kc.zoo.card(name)["data"]
+    require_data(recipe.data, data_root)
+    plan, seen = make_plan(recipe.updated({"test": []})), seen_images(kc.zoo.load(name))
+    assert plan.fingerprint == record["fingerprint"]
+    for (part, count), use in zip(record["examples"].items(), ("trained", "validated", ""), strict=True):
+        dataset = getattr(plan.splits, part)
+        assert len(dataset) == count
+        assert (earlier_uses(dataset, seen)[dataset.copies() >= 0] == use).all()
 
 
 @pytest.mark.parametrize("name", [name for name in kc.zoo.list_models() if not name.startswith(("digits", "cifar"))])

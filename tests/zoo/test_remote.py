@@ -5,9 +5,11 @@ import subprocess
 from contextlib import contextmanager
 from http.server import SimpleHTTPRequestHandler
 
+import numpy as np
 import pytest
 
 import keras_condnets as kc
+from keras_condnets.models.description import seen_images
 from keras_condnets.zoo import remote
 from tests.loopback import serving
 
@@ -69,6 +71,13 @@ def test_an_entry_is_downloaded_once_and_then_works_offline(host):
         kc.zoo.locate(f"{url}2")
 
 
+def test_an_entry_brings_its_image_digests_unless_it_was_published_without(host, entry):
+    with host() as (url, _):
+        assert np.array_equal(seen_images(kc.zoo.load(url)), np.load(entry / "seen_images.npy"))
+        kc.serving.publish("digits_plain", entry, digests=False, overwrite=True)
+        assert not len(seen_images(kc.zoo.load(url)))
+
+
 def test_a_new_release_is_noticed_and_a_damaged_cache_is_repaired(host, entry):
     with host() as (url, _):
         (kc.zoo.locate(url) / "model.keras").write_bytes(b"")
@@ -82,13 +91,14 @@ def test_a_pinned_entry_is_that_one_or_none_and_needs_no_network_again(host):
         with pytest.raises(kc.InputError, match="the URL asks for 0000"):
             kc.zoo.locate(f"{url}#sha256={'0' * 64}")
         assert kc.zoo.locate(f"{url}#sha256={CHECKSUM}") == kc.zoo.locate(f"{url}#SHA256={CHECKSUM.upper()}")
-    assert asked == ["card.json", "card.json", "model.keras", "recipe.toml"]
+    assert asked == ["card.json", "card.json", "model.keras", "recipe.toml", "seen_images.npy"]
 
 
 @pytest.mark.parametrize(
     ("file", "message"),
     [
         ("model.keras", r"entry/model\.keras is damaged.*checksum"),
+        ("seen_images.npy", r"entry/seen_images\.npy is damaged.*checksum"),
         ("card.json", r"https://.*entry/card\.json is damaged"),
     ],
 )
@@ -130,6 +140,7 @@ def test_hugging_face_entries_come_through_its_own_cache(entry, tmp_path, monkey
     (repository / "refs" / "v2").write_text(commit)
 
     assert kc.zoo.load(f"hf://owner/models@v2/digits#sha256={CHECKSUM}").output_shape == (None, 10)
+    assert len(seen_images(kc.zoo.load("hf://owner/models@v2/digits")))
     (inside / "model.keras").write_bytes(b"")
     for url, message in {
         "hf://owner/models@v2/digits": "checksum",
