@@ -68,7 +68,7 @@ def test_a_damaged_file_is_refused_by_checksum(entry):
 
 
 @pytest.mark.parametrize(
-    ("card", "message"), [("{", "damaged"), ('{"format": 1}', "damaged"), ('{"format": 2}', "Upgrade")]
+    ("card", "message"), [("{", "damaged"), ('{"format": 1}', "damaged"), ('{"format": 99}', "Upgrade")]
 )
 def test_a_card_that_cannot_be_read_says_why(entry, card, message):
     (entry / "card.json").write_text(card)
