@@ -60,7 +60,7 @@ def stalls_on_one_image() -> bool:
 T = TypeVar("T")
 
 
-def ahead(items: Generator[T, None, None], depth: int = 2) -> Generator[T, None, None]:
+def prefetch(items: Generator[T, None, None], depth: int = 2) -> Generator[T, None, None]:
     """`items`, made in a thread of their own. It also closes them, since GDAL's files belong to one thread."""
     with ThreadPoolExecutor(1) as thread:
         waiting = deque(thread.submit(next, items, None) for _ in range(depth))

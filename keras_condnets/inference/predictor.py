@@ -26,7 +26,7 @@ from keras_condnets.data.images.windows import (
 from keras_condnets.errors import InputError, require_count
 from keras_condnets.inference.network import Network, as_network, bytes_per_pixel
 from keras_condnets.inference.tiling import Flip, Tiling, choose_tiling
-from keras_condnets.runtime import ahead
+from keras_condnets.runtime import prefetch
 from keras_condnets.tasks import TASKS, Task
 from keras_condnets.types import Array, Size
 
@@ -71,11 +71,11 @@ def run_overlapped(network: Network, steps: Steps) -> None:
             yield from _grouped(steps)
 
     def compute() -> Generator[tuple[list[Step], list[Array]], None, None]:
-        with closing(ahead(read())) as groups:
+        with closing(prefetch(read())) as groups:
             for group in groups:
                 yield group, _outputs(network, group)
 
-    with closing(ahead(compute())) as computed:
+    with closing(prefetch(compute())) as computed:
         for group, outputs in computed:
             _finish(group, outputs)
 

@@ -15,7 +15,7 @@ from keras_condnets.data import Dataset
 from keras_condnets.data.images.windows import fill_nodata, has_nodata
 from keras_condnets.inference.predictor import working_image
 from keras_condnets.layers import AuxiliaryNetwork
-from keras_condnets.runtime import ahead
+from keras_condnets.runtime import prefetch
 from keras_condnets.tasks import IGNORE, Task, task_of
 from keras_condnets.tasks.task import OUTSIDE
 from keras_condnets.training.augment import Draws, add_neighbors, blank_like, restyle, thicken, warp, window_side
@@ -169,14 +169,14 @@ def batches(plan: Plan, model: keras.Model, first_step: int = 0) -> Generator[Ba
         return batch
 
     def made() -> Generator[Batch, None, None]:
-        with closing(ahead(read(step) for step in range(first_step, plan.steps))) as examples:
+        with closing(prefetch(read(step) for step in range(first_step, plan.steps))) as examples:
             for arrays in examples:
                 with tf.device("CPU"):
                     batch = augmented(**arrays)
                 yield batch
 
     # Not tf.data: if one of its threads is running Python code when the interpreter ends, the process never does.
-    return ahead(made())
+    return prefetch(made())
 
 
 def _metadata_reader(plan: Plan, network: AuxiliaryNetwork) -> Callable[[Array, Array], Array]:
