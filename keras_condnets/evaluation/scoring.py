@@ -9,7 +9,7 @@ import pandas as pd
 from rich.console import Console
 from rich.progress import track
 
-from keras_condnets.data import Dataset
+from keras_condnets.data import Dataset, ImageSource
 from keras_condnets.data.columns import candidates
 from keras_condnets.data.leakage import connect, group_codes, same_code
 from keras_condnets.inference import Predictor
@@ -22,12 +22,12 @@ def tally_dataset(
     predictor: Predictor,
     dataset: Dataset,
     progress: bool = False,
-    images: Iterable[tuple[Array, float | None]] | None = None,
+    images: Iterable[ImageSource | tuple[Array, float | None]] | None = None,
 ) -> Tally:
     """Per-example statistics, stacked in the dataset's order. `images`, with pixel sizes, replace its own."""
     table = dataset.table
     if images is None:
-        images = ((dataset.image(i), pixel_size) for i, pixel_size in enumerate(table["pixel_size"]))
+        images = dataset.with_sensors(predictor.task.description.sensors).sources()
     outputs: Iterable[tuple[Array, Size]] = zip(
         predictor.probabilities(images), zip(table["height"], table["width"], strict=True), strict=True
     )
