@@ -10,11 +10,11 @@ from typing import Any, Self
 import pydantic
 import tomli_w
 
-from keras_condnets.errors import InputError, naming, unknown
+from keras_condnets.errors import InputError, naming, require_shallow, unknown
 from keras_condnets.types import PathLike
 
-MOST_LEVELS, MOST_DOTS = 32, 2000
-"""Limits on the nesting of settings, and on the dots in a line of TOML, whose parser is quadratic in a key's parts."""
+MOST_DOTS = 2000
+"""In a line of TOML, whose parser is quadratic in a key's parts."""
 _SHORT = reprlib.Repr()
 _SHORT.maxstring = _SHORT.maxother = 200
 
@@ -36,7 +36,7 @@ class Settings(pydantic.BaseModel):
 
     @classmethod
     def parse(cls, content: Mapping[str, Any], origin: str = "the settings", folder: Path = Path()) -> Self:
-        _check_nesting(content, origin)
+        require_shallow(content, f"Problems in {origin}: tables or lists are")
         try:
             settings = cls.model_validate(content, context={"folder": folder})
         except pydantic.ValidationError as error:
@@ -81,15 +81,6 @@ def dotted(tables: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     for key, value in tables.items():
         flat |= dotted(value, f"{prefix}{key}.") if isinstance(value, Mapping) and value else {prefix + key: value}
     return flat
-
-
-def _check_nesting(content: object, origin: str) -> None:
-    level = [content]
-    for _ in range(MOST_LEVELS):
-        nested = {id(x): x for x in level if isinstance(x, Mapping | list | tuple)}.values()
-        level = [item for x in nested for item in (x.values() if isinstance(x, Mapping) else x)]
-    if level:
-        raise InputError(f"Problems in {origin}: tables or lists are nested too deeply, beyond {MOST_LEVELS} levels.")
 
 
 def _explain(root: type[pydantic.BaseModel], problem: Mapping[str, Any]) -> str:

@@ -6,13 +6,15 @@ import os
 import reprlib
 import struct
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from numbers import Integral
 from pathlib import Path
 from types import ModuleType, UnionType
 
 from keras_condnets.types import PathLike
+
+MOST_LEVELS = 32
 
 
 class InputError(ValueError):
@@ -41,6 +43,16 @@ def require_count(name: str, value: object, most: int, least: int = 1) -> None:
         raise InputError(
             f"Expected `{name}` as a whole number from {least} to {most:,}. Received: {reprlib.repr(value)}"
         )
+
+
+def require_shallow(content: object, subject: str) -> None:
+    """Raise if tables and lists are nested so deeply that later steps could overflow the stack."""
+    level = [content]
+    for _ in range(MOST_LEVELS):
+        nested = {id(x): x for x in level if isinstance(x, Mapping | list | tuple)}.values()
+        level = [item for x in nested for item in (x.values() if isinstance(x, Mapping) else x)]
+    if level:
+        raise InputError(f"{subject} nested too deeply, beyond {MOST_LEVELS} levels.")
 
 
 def as_path(name: str, value: PathLike) -> Path:

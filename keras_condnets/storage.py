@@ -18,7 +18,7 @@ import filelock
 import numpy as np
 import pydantic
 
-from keras_condnets.errors import InputError, naming
+from keras_condnets.errors import InputError, naming, require_shallow
 from keras_condnets.types import Array
 
 T = TypeVar("T")
@@ -99,6 +99,7 @@ def parse_record(text: bytes, kind: type[T], origin: object, newest: int = 1) ->
         raise InputError(f"{origin} is damaged: it is nested too deeply.") from None
     except ValueError as error:
         raise InputError(f"{origin} is damaged: {error}") from error
+    require_shallow(content, f"{origin} is damaged: it is")
     check_format(content.get("format") if isinstance(content, dict) else None, origin, newest)
     try:
         record: T = _validator(kind).validate_python(content)

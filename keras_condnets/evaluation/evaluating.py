@@ -100,8 +100,8 @@ def evaluate(
         else read_for(network, origin, data, changes or {})
     )
     selection = select_rows(network, origin, source, dataset, split)
-    dataset, seen = selection.dataset, selection.seen
-    require_probabilities(next(predictor.probabilities([(dataset.image(0), dataset.table["pixel_size"][0])])))
+    dataset, seen = selection.dataset.with_sensors(task.description.sensors), selection.seen
+    require_probabilities(next(predictor.probabilities(dataset.select([0]).sources())))
     tallies = tally_dataset(predictor, dataset, progress=True)
 
     units, unit = resampling_units(dataset)
@@ -137,7 +137,7 @@ def evaluate(
             "included": selection.included,
             "options_from_recipe": carried,
         },
-        "warnings": selection.warnings,
+        "warnings": [*selection.warnings, *sorted(predictor.warnings)],
         "pooled": summarize(np.arange(len(dataset))),
         "domains": dict(sorted(domains.items(), key=lambda item: ranked.get(item[0], np.inf))),
         "worst_domain": min(ranked, key=ranked.__getitem__, default=None),
@@ -202,7 +202,7 @@ def _worst_examples(
     worst = []
     for row in order[np.sort(interleaved(table["domain"].to_numpy()[order])[:count])]:
         image, target = dataset.image(row), dataset.target(row)
-        (output,) = predictor.probabilities([(image, table["pixel_size"][row])])
+        (output,) = predictor.probabilities(dataset.select([row]).sources())
         verdict = view.verdict(output, target, image.shape[:2])
         example = Example(name=table["name"][row], domain=table["domain"][row], verdict=verdict)
         worst.append((example, view.panels(image, target, {"Prediction": output})))

@@ -1,6 +1,5 @@
 """`predict`: images go through reading, the model and writing, and a bad file costs only its own result."""
 
-import hashlib
 import sys
 import warnings
 from collections.abc import Callable, Sequence
@@ -15,14 +14,14 @@ import numpy as np
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
-from keras_condnets import __version__, data, zoo
+from keras_condnets import data, zoo
 from keras_condnets.data import ImageSource, ReadOptions
 from keras_condnets.data.dataset import digest
 from keras_condnets.data.images.raster import small_block_cache
 from keras_condnets.data.images.stored import ArrayImage
 from keras_condnets.errors import InputError, as_path, naming
 from keras_condnets.inference.inputs import TABLE, Inputs, Item, is_single, list_items
-from keras_condnets.inference.ledger import Entry, Folder
+from keras_condnets.inference.ledger import Entry, Folder, job_settings
 from keras_condnets.inference.network import Network, assumptions, fingerprint
 from keras_condnets.inference.prediction import FailedImagesError, Prediction
 from keras_condnets.inference.predictor import Predictor, Step, Steps, run_overlapped, then
@@ -249,8 +248,10 @@ def predict(
 
     folder = None
     if out is not None:
-        settings = repr((__version__, fingerprint(predictor.network), reading, flips, patches))
-        folder = Folder(as_path("out", out), hashlib.sha256(settings.encode()).hexdigest(), overwrite)
+        options = predictor.channels, metres, reading.bands, reading.value_range, flips, patches
+        folder = Folder(
+            as_path("out", out), job_settings(fingerprint(predictor.network), description, *options), overwrite
+        )
     listed = list_items(inputs, folder.holds_result if folder else lambda _: False)
     items = list(dict.fromkeys(listed))
 

@@ -17,7 +17,7 @@ from keras_condnets.inference import Predictor
 from keras_condnets.layers.described import SEEN
 from keras_condnets.models.description import add_seen_images, seen_images
 from keras_condnets.runtime import hardware_name
-from keras_condnets.storage import sha256, write_json, write_text
+from keras_condnets.storage import sha256, write_array, write_json, write_text
 from keras_condnets.training.exposure import can_be_scored, domains_seen_before
 from keras_condnets.training.loop import Fit
 from keras_condnets.training.plan import Plan
@@ -37,7 +37,7 @@ def write_record(folder: Path, name: str, model: keras.Model, plan: Plan, fit: F
     inherited = seen_images(model)
     record_images(model, plan)
     model.save(folder / MODEL)
-    np.save(folder / SEEN, seen := seen_images(model))
+    write_array(folder / SEEN, seen := seen_images(model))
     took = f"Took {fit.seconds / 60:.1f} minutes on {hardware_name()}."
     write_text(folder / RECIPE, f"# keras-condnets train {RECIPE} --out DIR\n# {took}\n\n{plan.recipe.to_toml()}")
 

@@ -14,20 +14,23 @@ import tensorflow as tf
 
 from keras_condnets.data import Dataset
 from keras_condnets.data.columns import text_key
-from keras_condnets.data.images.windows import at_size
+from keras_condnets.data.images.windows import fill_nodata
 from keras_condnets.errors import InputError, unknown
 from keras_condnets.evaluation.report import words
 from keras_condnets.evaluation.scoring import scores_by_domain, tally_dataset
 from keras_condnets.inference import Predictor
+from keras_condnets.inference.predictor import working_image
 from keras_condnets.runtime import disposable_graphs
 from keras_condnets.tasks.task import Task
 from keras_condnets.training import Recipe
 from keras_condnets.training.augment import Draws, restyle
 from keras_condnets.training.build import build_model
 from keras_condnets.training.distribute import Cluster
+from keras_condnets.training.exposure import can_be_scored, images_seen_before
 from keras_condnets.training.loop import Epoch, Monitor, fit
 from keras_condnets.training.plan import Plan, make_plan, read_data
 from keras_condnets.training.recipe import Augment, RecipeLike
+from keras_condnets.training.record import record_images
 from keras_condnets.tuning.space import KEYS, Search, Space, Values
 from keras_condnets.tuning.variants import PLAIN, Changes, Obstacles, source_domains
 from keras_condnets.types import Array
@@ -89,6 +92,8 @@ class SelectionRule:
             scores = {"validation": task.scores(tally_dataset(predictor, validation))}
         else:
             scored = plan.splits.test if self.folds else validation
+            if self.folds and not len(scored := scored.select(can_be_scored(scored, images_seen_before(plan.recipe)))):
+                return {}
             scores = scores_by_domain(task, tally_dataset(predictor, scored), scored.table["domain"])
         return {name: found[plan.metric] for name, found in scores.items()}
 
@@ -119,11 +124,9 @@ def _restyled_scores(predictor: Predictor, dataset: Dataset, style: Augment) -> 
 
 
 def restyled(dataset: Dataset, task: Task, style: Augment) -> Iterator[Array]:
-    """The images at working scale, after the appearance augmentation `style`. Every call gives the same ones."""
-    images = (
-        at_size(image := dataset.image(i), task.working_size(image.shape[:2], pixel_size))
-        for i, pixel_size in enumerate(dataset.table["pixel_size"])
-    )
+    """The images after the appearance augmentation `style`, the same in every call. Dense ones are at working scale."""
+    sources = dataset.with_sensors(task.description.sensors).sources()
+    images = (fill_nodata(working_image(task, source)) if task.dense else source.read() for source in sources)
     done = 0
     for (height, width, _), alike in groupby(images, np.shape):
         side = max(height, width)
@@ -211,6 +214,7 @@ class HyperModel(keras_tuner.HyperModel):
                 with disposable_graphs():
                     histories.append(fit(model, plan, monitor=Monitor(verbose=verbose), cluster=alone).history)
                     scores |= self.selection.measure(model, plan)
+                record_images(model, plan)
             by_seed.append(self.selection.combine(scores))
             for name, score in scores.items():
                 parts[name] += [] if score is None else [score]

@@ -3,12 +3,11 @@
 from pathlib import Path
 from typing import Any, NotRequired, TypeAlias
 
-import pydantic
 from typing_extensions import TypedDict
 
-from keras_condnets.errors import InputError, naming
+from keras_condnets.errors import InputError
 from keras_condnets.layers.described import SEEN
-from keras_condnets.storage import sha256
+from keras_condnets.storage import read_record, sha256
 
 FORMAT = 2
 """Format 1 lacks the keys that are not required below, apart from `twin`."""
@@ -104,16 +103,7 @@ def read_card(folder: Path) -> Card:
     path = folder / CARD
     if not path.exists():
         raise InputError(f"{folder} is not a finished run or a zoo entry: it has no {CARD}.")
-    with naming(path):
-        text = path.read_bytes()
-    try:
-        # Unlike `json`, this parser refuses deep nesting, on which later steps would overflow the stack.
-        content = pydantic.TypeAdapter(dict[str, Any]).validate_json(text)
-        if (found := content["format"]) in (1, FORMAT):
-            return pydantic.TypeAdapter(Card).validate_python(content)
-    except (ValueError, KeyError) as error:
-        raise InputError(f"{path} is damaged: {error}") from error
-    raise InputError(f"{path} has format {found}, and this release reads {FORMAT}. Upgrade keras-condnets.")
+    return read_record(path, Card, FORMAT)
 
 
 def checksums(card: Card) -> dict[str, str | None]:

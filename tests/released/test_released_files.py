@@ -10,9 +10,7 @@ import numpy as np
 import pytest
 
 import keras_condnets as kc
-from keras_condnets.inference.ledger import Folder, job_settings
 from keras_condnets.serving.protocol import Manifest
-from keras_condnets.storage import model_fingerprint
 from tests.released.make import ARCHIVE, RUNS, Threshold
 
 ZOO = "buildings_conditional cifar10_nsl digits_nsl digits_plain digits_robust nuclei_nsl til_conditional vessels_nsl"
@@ -110,13 +108,8 @@ def test_a_study_reuses_its_runs_and_keeps_its_record():
 
 
 def test_a_ledger_knows_its_model_options_and_files():
-    network = Threshold()
-    probe = np.random.default_rng(0).uniform(0, 255, (1, 64, 64, 1)).astype("float32")
-    fingerprint = model_fingerprint(network.description, [network(probe)])
-    settings = job_settings(fingerprint, network.description, 1, None, None, None, False, None)
-    ledger = Folder(Path("predictions"), settings, overwrite=False)
-    assert {name: entry.settings for name, entry in ledger.entries.items()} == {"0": settings, "1": settings}
-    ledger.check_free(["0.png", "1.png"])
+    results = kc.predict(Threshold(), ["data/0.png", "data/1.png"], "predictions")
+    assert [result.files["mask"] for result in results] == [Path("predictions/0.png"), Path("predictions/1.png")]
 
 
 def test_a_serving_manifest_describes_its_model():

@@ -64,7 +64,10 @@ def test_the_model_and_its_adversary_pull_in_opposite_directions(recipe, stripes
     for i in range(2, 30, 3):
         Image.open(stripes.with_name(f"{i}.png")).save(tmp_path / f"{i}.png")
     model, objective, batch = objective_and_batch(recipe.updated(TINY | {"data.unlabelled": tmp_path}))
-    kernels = {"model": model.get_layer("dense").kernel, "adversary": objective.terms[-1].discriminator.layers[0].kernel}
+    kernels = {
+        "model": model.get_layer("dense").kernel,
+        "adversary": objective.terms[-1].discriminator.layers[0].kernel,
+    }
     changes = {}
     for name, kernel in kernels.items():
         with tf.GradientTape() as tape:

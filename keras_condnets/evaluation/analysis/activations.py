@@ -11,7 +11,7 @@ from keras import ops
 
 from keras_condnets import models, zoo
 from keras_condnets.data import DataOptions, Dataset, load_unlabelled
-from keras_condnets.data.images.windows import at_size
+from keras_condnets.data.images.windows import fill_nodata
 from keras_condnets.errors import InputError, require_count, require_type, unknown
 from keras_condnets.evaluation.provenance import (
     Origin,
@@ -21,6 +21,7 @@ from keras_condnets.evaluation.provenance import (
     with_metadata_domains,
 )
 from keras_condnets.evaluation.scoring import interleaved
+from keras_condnets.inference.predictor import working_image
 from keras_condnets.models.graph import all_layers, tap
 from keras_condnets.tasks import Task, task_of
 from keras_condnets.types import Array, PathLike, Tensor
@@ -139,7 +140,7 @@ def _chosen_patches(task: Task, dataset: Dataset, side: int | None, limit: int, 
 
 def _patches(task: Task, dataset: Dataset, corners: Array, side: int | None) -> Iterator[Array]:
     for row, places in groupby(corners.tolist(), lambda corner: corner[0]):
-        image = dataset.image(row)
-        image = at_size(image, task.working_size(image.shape[:2], dataset.table["pixel_size"][row])).astype(np.float32)
+        with dataset.with_sensors(task.description.sensors).open(row) as source:
+            image = fill_nodata(working_image(task, source)).astype(np.float32)
         for _, top, left in places:
             yield image[top:, left:][:side, :side]

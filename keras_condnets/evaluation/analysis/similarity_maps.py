@@ -3,6 +3,7 @@
 import os
 import reprlib
 from collections.abc import Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 import keras
@@ -11,8 +12,10 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 
 from keras_condnets import data, zoo
+from keras_condnets.data.images.stored import ArrayImage
 from keras_condnets.errors import InputError, require_type
 from keras_condnets.evaluation.analysis.plots import saved
+from keras_condnets.inference.inputs import Item
 from keras_condnets.inference.writers.overlays import overlay
 from keras_condnets.layers import NeighborhoodSimilarity, PadToGrid
 from keras_condnets.models.graph import all_layers, tap
@@ -89,15 +92,11 @@ def similarity_maps(
         raise InputError(f"Expected from 1 to {MOST_SHOWN} images, one for each column. Received: {len(images):,}")
     for image in images:
         require_type("images", image, str | os.PathLike | np.ndarray, "files or arrays")
-    read = (
-        data.read_image(
-            image, channels=channels, bands=task.description.bands, value_range=task.description.value_range
-        )
-        if isinstance(image, str | os.PathLike)
-        else data.as_pixels(image, channels=channels)
-        for image in images
-    )
-    columns = [_measure(reader, layer, task, image, pixels) for image in read]
+    options, columns = data.ReadOptions.for_model(task.description, channels), []
+    for image in images:
+        item = Item("The array", array=ArrayImage(image)) if isinstance(image, np.ndarray) else Item("", Path(image))
+        with item.open(options) as source:
+            columns.append(_measure(reader, layer, task, source.cropped(task.description.crop).read(), pixels))
     maps, cells = np.stack([column.maps for column in columns]), np.stack([column.cells for column in columns])
     return SimilarityMaps(maps, [column.features for column in columns], cells, saved(_draw(columns, task), out))
 
