@@ -1,4 +1,4 @@
-"""The tables of the two papers: which arm and domain of which study answers each cell, and what the paper has there."""
+"""The tables of the two papers: which arm and domain of which study fills each cell, and what the paper has there."""
 
 from dataclasses import dataclass
 from typing import NamedTuple

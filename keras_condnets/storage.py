@@ -131,7 +131,7 @@ def model_fingerprint(description: Any, arrays: Iterable[Array], vouched: object
     shown = [
         f"{field.name}={getattr(description, field.name)!r}"
         for number, field in enumerate(dataclasses.fields(description))
-        if number < FIRST_FIELDS or getattr(description, field.name) != field.default
+        if number < FIRST_FIELDS or (field.repr and getattr(description, field.name) != field.default)
     ]
     state = hashlib.sha256(f"(Description({', '.join(shown)}), {vouched!r})".encode())
     for array in arrays:

@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
-from keras_condnets.data.columns import TARGET_ROLES
 from keras_condnets.data.dataset import Dataset
 from keras_condnets.data.loading import load
 from keras_condnets.data.options import DataOptions
 from keras_condnets.data.readers.public import LAYOUTS
 from keras_condnets.data.targets.mask_values import BINARY
 from keras_condnets.errors import import_extra
+from keras_condnets.tasks import TASKS
 
 if TYPE_CHECKING:
     import tensorflow_datasets as tfds
@@ -45,7 +45,7 @@ class LayoutBuilder(tfds.core.GeneratorBasedBuilder, skip_registration=True):  #
         cls.MANUAL_DOWNLOAD_INSTRUCTIONS = cls.layout.instructions
 
     def _info(self) -> Any:
-        role = TARGET_ROLES[self.layout.task]
+        role = TASKS[self.layout.task].target
         targets = {
             "label": tfds.features.ClassLabel(names=self.CLASSES),
             "mask": tfds.features.Image(shape=(None, None, 1)),
@@ -72,7 +72,7 @@ class LayoutBuilder(tfds.core.GeneratorBasedBuilder, skip_registration=True):  #
         return {split: self._generate_examples(dataset.select(splits == split)) for split in splits.unique()}
 
     def _generate_examples(self, dataset: Dataset) -> Iterator[tuple[str, dict[str, Any]]]:
-        role = TARGET_ROLES[dataset.task]
+        role = TASKS[dataset.task].target
         for i, row in enumerate(dataset.table[list(_COLUMNS)].to_dict("records")):
             image = dataset.image(i)
             if self.PIXELS is np.uint8:

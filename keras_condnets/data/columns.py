@@ -10,7 +10,6 @@ import pandas as pd
 
 from keras_condnets.errors import InputError, unknown
 from keras_condnets.layers.metadata import MOST_NUMBERED_CATEGORIES
-from keras_condnets.tasks import TASKS
 from keras_condnets.types import Array
 
 _SYNONYMS = {
@@ -29,7 +28,6 @@ _SYNONYMS = {
     "longitude": "lon lng long",
 }
 ROLES = {role: (role, *synonyms.split()) for role, synonyms in _SYNONYMS.items()}
-TARGET_ROLES = {name: task.target for name, task in TASKS.items()}
 SPLITS = {
     **dict.fromkeys(("train", "training", "trn"), "train"),
     **dict.fromkeys(("validation", "val", "valid", "dev"), "validation"),

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from keras_condnets.data.columns import ROLES, TARGET_ROLES, column_key
+from keras_condnets.data.columns import ROLES, column_key
 from keras_condnets.data.dataset import Dataset, Images, Targets, sensors_of
 from keras_condnets.data.files import relative_names
 from keras_condnets.data.images.source import IMAGE_SUFFIXES, find_images
@@ -152,15 +152,16 @@ def _list_images(path: Path) -> Listing:
 
 def _task(listing: Listing, options: DataOptions) -> TaskName:
     table, source = listing.table, listing.problems.source
-    possible = [task for task in TASKS if TARGET_ROLES[task] in table]
-    if options.task in possible or (options.task and TARGET_ROLES[options.task] == "points" and "mask" in table):
+    possible = [task for task in TASKS if TASKS[task].target in table]
+    if options.task in possible or (options.task and TASKS[options.task].target == "points" and "mask" in table):
         return options.task
-    named = [task for task in possible if TARGET_ROLES[task] in options.columns] or possible
+    possible = list({TASKS[task].target: task for task in reversed(possible)}.values())[::-1]  # The first of each kind.
+    named = [task for task in possible if TASKS[task].target in options.columns] or possible
     if len(named) == 1 and not options.task:
-        return TASKS[named[0]].name
+        return named[0]
     if len(named) > 1 and not options.task:
-        choices = " or ".join(f"--column {TARGET_ROLES[task]}={TARGET_ROLES[task]}" for task in named)
+        choices = " or ".join(f"--column {TASKS[task].target}={TASKS[task].target}" for task in named)
         raise InputError(f"{source} has targets for {' and '.join(named)}. Choose with `task`, or {choices}.")
-    roles = [TARGET_ROLES[options.task]] if options.task else list(TARGET_ROLES.values())
+    roles = [TASKS[options.task].target] if options.task else list(_TARGET_READERS)
     found = ", ".join(column for column in table if column not in ROLES) or "no other column"
     raise InputError(f"{source}: Expected {' or '.join(roles)}, got {found}. Name yours with --column {roles[0]}=NAME.")

@@ -10,6 +10,7 @@ from keras_condnets.data.columns import ROLES, column_key
 from keras_condnets.data.images.geo import parse_pixel_size
 from keras_condnets.errors import unknown
 from keras_condnets.layers.described import TaskName
+from keras_condnets.tasks import TASKS
 
 
 def _listed(value: Any) -> Any:
@@ -70,6 +71,13 @@ class DataOptions(BaseModel):
             if column_key(role) not in ROLES:
                 raise unknown("column role", role, ROLES)
         return {column_key(role): name for role, name in columns.items()}
+
+    @field_validator("task")
+    @classmethod
+    def _known_task(cls, task: str | None) -> str | None:
+        if task is not None and task not in TASKS:
+            raise unknown("task", task, TASKS)
+        return task
 
     @field_validator("classes")
     @classmethod

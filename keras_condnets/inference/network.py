@@ -1,6 +1,5 @@
 """What prediction needs of a model, and a Keras model in that form."""
 
-import hashlib
 import math
 from collections.abc import Iterable
 from typing import Protocol, runtime_checkable
@@ -16,13 +15,12 @@ from keras_condnets.models import describe
 from keras_condnets.models.graph import all_layers, graph_of
 from keras_condnets.models.receptive_field import reaches
 from keras_condnets.runtime import stalls_on_one_image
+from keras_condnets.storage import model_fingerprint
 from keras_condnets.types import Array, Tensor
 
 TYPICAL_BYTES_PER_PIXEL = 720
 LIVE_MAPS = 4.5
 """How many feature maps of the largest size a forward pass holds at its peak, as measured on a conditional U-Net."""
-UNSET_SINCE_FORMAT_1 = ", sensors=(), crop=None, input_range=None"
-"""Left out of a fingerprint, so that the ledgers of models that do without these fields stay valid."""
 
 
 @runtime_checkable
@@ -107,9 +105,9 @@ def bytes_per_pixel(network: Network) -> float:
     """An estimate of the memory that a dense model's forward pass takes."""
     if not isinstance(network, KerasNetwork):
         return TYPICAL_BYTES_PER_PIXEL
-    reach = reaches(network.model)
+    fields = reaches(network.model)
     maps = keras.tree.flatten([operation.output for operation in graph_of(network.model).operations])
-    known = (x.shape[-1] / reach[id(x)].stride ** 2 for x in maps if len(x.shape) == 4 and id(x) in reach)
+    known = (x.shape[-1] / fields[id(x)].stride ** 2 for x in maps if len(x.shape) == 4 and id(x) in fields)
     return float(4 * LIVE_MAPS * max(known))
 
 
@@ -121,8 +119,4 @@ def fingerprint(network: Network) -> str:
     side = network.description.input_size or 64
     probe = np.random.default_rng(0).uniform(0, 255, (1, side, side, network.channels)).astype(np.float32)
     weights: Iterable[Array] = network.model.get_weights() if isinstance(network, KerasNetwork) else []
-    text = repr((network.description, getattr(network, "fingerprint", None)))
-    state = hashlib.sha256(text.replace(UNSET_SINCE_FORMAT_1, "").encode())
-    for array in (network(probe), *weights):
-        state.update(np.asarray(array).tobytes())
-    return state.hexdigest()
+    return model_fingerprint(network.description, [network(probe), *weights], getattr(network, "fingerprint", None))

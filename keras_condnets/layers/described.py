@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, field
 from functools import partial
 from itertools import islice
 from pathlib import Path
-from typing import Any, Literal, Self, TypeAlias
+from typing import Any, Self, TypeAlias
 
 import keras
 import numpy as np
@@ -14,13 +14,15 @@ import numpy as np
 from keras_condnets.errors import InputError, require_count, require_type, unknown
 from keras_condnets.layers.input_statistics import NOTHING, InputStatistics, updated
 from keras_condnets.layers.sensor import Sensor, ValueRange
+from keras_condnets.storage import check_format, write_array
 from keras_condnets.types import Array, Shape, Tensor
 
 FORMAT = 2
 """Format 1 lacks some fields of `Description`, and their defaults say what it meant."""
 SEEN = "seen_images.npy"
-TaskName: TypeAlias = Literal["classification", "segmentation", "detection"]
-OUTPUT_RANKS: dict[TaskName, int] = {"classification": 2, "segmentation": 4, "detection": 4}
+TaskName: TypeAlias = str
+OUTPUT_RANKS: dict[TaskName, int] = {}
+"""Of each task's output. Every subclass of `tasks.Task` enters its own."""
 MOST_CLASSES, MOST_CHANNELS, LONGEST_SIDE = 100_000, 4096, 2**16
 
 
@@ -190,7 +192,7 @@ class Described(keras.layers.Layer):
 
     def save_assets(self, folder: str) -> None:
         if len(self.seen):
-            np.save(Path(folder, SEEN), self.seen)
+            write_array(Path(folder, SEEN), self.seen)
 
     def load_assets(self, folder: str | None) -> None:
         if folder and Path(folder, SEEN).exists():
@@ -199,6 +201,5 @@ class Described(keras.layers.Layer):
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Self:
         config = dict(config)
-        if (found := config.pop("format")) not in (1, FORMAT):
-            raise InputError(f"This model has format {found}, and this release reads {FORMAT}. Upgrade keras-condnets.")
+        check_format(config.pop("format"), "This model", FORMAT)
         return cls(Description(**config.pop("description")), **config)

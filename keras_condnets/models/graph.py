@@ -152,10 +152,7 @@ def tap(model: keras.Model, layer: keras.Layer) -> keras.Model:
 
 
 def in_float32(model: keras.Model) -> keras.Model:
-    """`model` as it is exported: taking pixels in 0..255, and with no half-precision layer."""
-    from keras_condnets.models.adapt import taking_pixels
-
-    model = taking_pixels(model)
+    """`model` itself if it has no half-precision layer."""
     if not any(layer.compute_dtype in ("float16", "bfloat16") for layer in all_layers(model)):
         return model
     return with_policy(model, "float32")

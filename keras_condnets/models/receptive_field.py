@@ -61,9 +61,6 @@ def receptive_fields(model: keras.Model) -> dict[int, ReceptiveField]:
     return inputs | {id(call.output): call.field for call in calls(model)}
 
 
-reaches = receptive_fields
-
-
 def calls(model: keras.Model, inputs: list[ReceptiveField] | None = None) -> Iterator[Call]:
     """Every use of a layer from input to output, also inside nested models. `inputs` are the fields of the model's."""
     graph = graph_of(model)

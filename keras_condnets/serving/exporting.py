@@ -15,6 +15,7 @@ import tensorflow as tf
 
 from keras_condnets import zoo
 from keras_condnets.errors import InputError, as_path, naming, require_count, require_type, unknown
+from keras_condnets.models.adapt import taking_pixels
 from keras_condnets.models.graph import in_float32
 from keras_condnets.serving import saved_model
 from keras_condnets.serving.converters import LiteRT, Onnx
@@ -103,7 +104,7 @@ def export(
         draft.mkdir()
         # REST has no half precision, and a stock server lacks some of its ops.
         try:
-            chosen.write(in_float32(network), manifest, draft)
+            chosen.write(in_float32(taking_pixels(network)), manifest, draft)
         except tf.errors.OpError as error:  # TensorFlow reports a full disk in its own classes.
             raise InputError(f"Cannot export {network.name}: {error.message[-300:]}. Nothing was written.") from error
         extras = draft / saved_model.EXTRAS

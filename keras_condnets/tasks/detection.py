@@ -27,14 +27,14 @@ class Detection(Task):
         return "f_score"
 
     def encode(self, target: Array, size: Size, working: Size) -> Array:
-        """Blobs of height 1 and deviation `point_radius / 2`. Where two overlap the higher wins: each stays a peak."""
+        """Gaussians of height 1 and standard deviation `point_radius / 2`. Overlaps take the maximum, to keep peaks."""
         heat = np.zeros(working, np.float32)
-        reach, deviation = 2 * self.description.point_radius, self.description.point_radius / 2
+        radius, sigma = 2 * self.description.point_radius, self.description.point_radius / 2
         for x, y in move_points(target, size, working):
-            rows, columns = (slice(max(0, round(at) - reach), max(0, round(at) + reach + 1)) for at in (y, x))
+            rows, columns = (slice(max(0, round(at) - radius), max(0, round(at) + radius + 1)) for at in (y, x))
             patch = heat[rows, columns]
             dy, dx = np.arange(patch.shape[0]) + rows.start - y, np.arange(patch.shape[1]) + columns.start - x
-            np.maximum(patch, np.exp(-(dy[:, None] ** 2 + dx**2) / (2 * deviation**2)), out=patch)
+            np.maximum(patch, np.exp(-(dy[:, None] ** 2 + dx**2) / (2 * sigma**2)), out=patch)
         return heat[..., None]
 
     def loss(self, name: str, targets: Tensor, probabilities: Tensor, class_weights: Tensor) -> Tensor:
@@ -79,7 +79,7 @@ class Detection(Task):
             return ops.max_pool(ops.max_pool(x, (side, 1), 1, "same"), (1, side), 1, "same")
 
         peaks = ops.logical_and(heat >= threshold, heat == highest(heat))
-        # Peaks within reach of each other are equally high. Keep the last by row, then by column.
+        # Peaks within that radius of each other are equally high. Keep the last by row, then by column.
         for axis, shape in ((1, (-1, 1, 1)), (2, (-1, 1))):
             position = ops.reshape(ops.cast(ops.arange(ops.shape(heat)[axis], dtype="int32"), "float32"), shape)
             peaks = ops.logical_and(peaks, position == highest(ops.where(peaks, position, -1.0)))

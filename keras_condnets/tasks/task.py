@@ -8,7 +8,7 @@ import keras
 import numpy as np
 
 from keras_condnets.errors import InputError
-from keras_condnets.layers.described import Description, TaskName
+from keras_condnets.layers.described import OUTPUT_RANKS, Description, TaskName
 from keras_condnets.types import Array, Size, Tensor
 
 COARSEST, FINEST = 8, 100
@@ -51,7 +51,7 @@ def resample(maps: Tensor, size: tuple[Tensor, Tensor]) -> Tensor:
 
 
 Tally: TypeAlias = dict[str, Array]
-"""All that the scores need to know of one example, in a few arrays of fixed shape. See `stack`."""
+"""Per-example statistics: all that the scores need of one example, in a few arrays of fixed shape. See `stack`."""
 
 IGNORE = 255
 """The value of a mask or dense target at pixels that count for nothing."""
@@ -80,6 +80,9 @@ class Task(ABC):
     rankings: ClassVar[tuple[str, ...]]
     """The scores by which models can be ranked. Higher is better."""
 
+    def __init_subclass__(cls) -> None:
+        OUTPUT_RANKS[cls.name] = 4 if cls.dense else 2
+
     def __init__(self, description: Description) -> None:
         self.description = description
         self.classes = len(description.class_names)
@@ -107,7 +110,7 @@ class Task(ABC):
 
     @abstractmethod
     def decode(self, probabilities: Array, size: Size) -> Array:
-        """One image's answer: a class index, a uint8 mask at `size`, or `(n, 3)` rows of x, y, score."""
+        """One image's prediction: a class index, a uint8 mask at `size`, or `(n, 3)` rows of x, y, score."""
 
     @abstractmethod
     def tally(self, probabilities: Array, target: Any, size: Size) -> Tally:
@@ -137,7 +140,7 @@ def rows_of(tallies: Tally, rows: Array) -> Tally:
 
 
 def require_probabilities(output: Array, model: str = "The model") -> None:
-    """Check one image's output. Logits, or a lone sigmoid for two classes, give answers that look real and are not."""
+    """Check one image's output. Logits, or a lone sigmoid for two classes, give plausible, wrong results."""
     if output.ndim == 3 and not (output := output[~np.isnan(output[..., 0])][None]).size:  # It is all nodata.
         return
     is_heat_map = output.ndim == 3 and output.shape[-1] == 1

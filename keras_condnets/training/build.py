@@ -13,6 +13,7 @@ from keras_condnets.layers.input_statistics import NOTHING
 from keras_condnets.models.adapt import taking_pixels
 from keras_condnets.models.description import carriers, carry
 from keras_condnets.models.graph import all_layers
+from keras_condnets.tasks import TASKS
 from keras_condnets.tasks.task import require_probabilities
 from keras_condnets.training.plan import Plan, starting_model
 
@@ -23,7 +24,7 @@ def build_model(plan: Plan) -> keras.Model:
     start = starting_model(plan.recipe)
     model = _from_architecture(plan) if start is None else _from_trained(start, plan)
     built, wanted = models.describe(model), plan.recipe.model
-    if built.task != plan.description.task:
+    if TASKS[built.task].output != TASKS[plan.description.task].output:
         raise InputError(f"{wanted.start} is for {built.task}, and the data is for {plan.description.task}.")
     had = {type(layer) for layer in all_layers(start)} if start else set()
     if (

@@ -74,7 +74,7 @@ class SelectionRule:
             "validation": f"{metric} on the validation data of the source domains",
             "worst_domain": f"{metric} on the validation data of the worst source domain",
             "held_out": f"{metric} averaged over source domains held out in turn ({', '.join(self.folds)})",
-            "restyled": f"{metric} averaged over restyled copies of the validation data ({', '.join(self.styles)})",
+            "restyled": f"{metric} averaged over augmented copies of the validation data ({', '.join(self.styles)})",
         }[self.rule]
 
     def plans(self, changes: Changes) -> list[Plan]:

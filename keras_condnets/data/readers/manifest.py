@@ -9,11 +9,12 @@ from typing import TextIO
 
 import pandas as pd
 
-from keras_condnets.data.columns import NEVER_NUMERIC, ROLES, TARGET_ROLES, assign_roles, candidates, column_key
+from keras_condnets.data.columns import NEVER_NUMERIC, ROLES, assign_roles, candidates, column_key
 from keras_condnets.data.images.source import IMAGE_SUFFIXES
 from keras_condnets.data.listing import Listing, Problems
 from keras_condnets.data.options import DataOptions
 from keras_condnets.errors import InputError, naming
+from keras_condnets.tasks import TASKS
 
 MAX_ROWS = 5_000_000
 MAX_BYTES = 2 * 2**30
@@ -141,7 +142,7 @@ def is_manifest(path: Path, options: DataOptions) -> bool:
     """Whether a table that lies in a dataset's folder has columns for images and their targets."""
     with naming(path):
         roles = _roles_among(find_header(path, _header_score(options))[2], options) if path.stat().st_size else set()
-    return "image" in roles and not roles.isdisjoint(TARGET_ROLES.values())
+    return "image" in roles and not roles.isdisjoint(task.target for task in TASKS.values())
 
 
 def list_manifest(path: Path, options: DataOptions) -> Listing:

@@ -11,7 +11,6 @@ import numpy as np
 import pandas as pd
 from PIL import Image
 
-from keras_condnets.data.columns import TARGET_ROLES
 from keras_condnets.data.files import find_files, is_hidden, relative_names
 from keras_condnets.data.images.source import IMAGE_SUFFIXES, read_image
 from keras_condnets.data.listing import Listing, OnDemand, Problems, with_roles
@@ -19,6 +18,7 @@ from keras_condnets.data.options import DataOptions
 from keras_condnets.data.readers.manifest import list_manifest
 from keras_condnets.errors import InputError, naming
 from keras_condnets.layers.described import TaskName
+from keras_condnets.tasks import TASKS
 from keras_condnets.types import Array
 
 
@@ -68,7 +68,7 @@ class Layout:
         """List the dataset at `root`. With `labelled`, a split whose targets are withheld is left out."""
         listing = self.reader(root, options)
         table = listing.table
-        known = table[TARGET_ROLES[self.task]] != ""
+        known = table[TASKS[self.task].target] != ""
         if labelled and "split" in table and known.any():
             table = table[(table["split"] != "test") | known[table["split"] == "test"].any()]
         return replace(listing, table=with_roles(table, options))
