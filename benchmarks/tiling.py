@@ -51,16 +51,16 @@ def crops(model_name: str, source: str) -> None:
     predictor = kc.inference.Predictor(model_name)
     task, side = predictor.task, predictor.task.description.input_size
     dataset = kc.data.load(source, class_names=task.description.class_names, channels=predictor.channels)
-    tallies = {"Whole images": [], f"Crops of {side} px": []}
+    stats = {"Whole images": [], f"Crops of {side} px": []}
     for i, pixel_size in enumerate(dataset.table["pixel_size"]):
         image = dataset.image(i)
         entire = next(predictor.probabilities([(image, pixel_size)]))
         scaled, joined = np.asarray(resample(image, entire.shape[:2])), np.empty_like(entire)
         for window in blocks(whole(entire.shape[:2]), (side, side)):
             joined[window] = predictor.network(scaled[window][None])[0]
-        for kept, probabilities in zip(tallies.values(), (entire, joined), strict=True):
-            kept.append(task.tally(probabilities, dataset.target(i), image.shape[:2]))
-    rows = ((name, f"{task.scores(stack(kept))[task.metric]:.2%}") for name, kept in tallies.items())
+        for kept, probabilities in zip(stats.values(), (entire, joined), strict=True):
+            kept.append(task.example_stats(probabilities, dataset.target(i), image.shape[:2]))
+    rows = ((name, f"{task.scores(stack(kept))[task.metric]:.2%}") for name, kept in stats.items())
     print_table(["", task.metric], rows)
 
 

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import keras_condnets as kc
-from keras_condnets.evaluation.scoring import tally_dataset
+from keras_condnets.evaluation.scoring import dataset_stats
 from keras_condnets.serving import protocol
 from keras_condnets.serving.client import Client
 from keras_condnets.tasks import TASKS
@@ -107,7 +107,7 @@ def test_every_command_gives_the_network_the_same_pixels(tmp_path_factory, kind,
         seed=0,
     )
     trained, target = sampler.example(0)
-    tally_dataset(kc.inference.Predictor(evaluated), kc.data.load(folder / "m.csv").select([0]))
+    dataset_stats(kc.inference.Predictor(evaluated), kc.data.load(folder / "m.csv").select([0]))
     patches = None if task == "mask" else False
     result = kc.predict(predicted, folder / "0.tif", patches=patches)
     kc.predict(Client(served.as_server, "test"), folder / "0.tif", patches=patches)

@@ -22,7 +22,7 @@ from keras_condnets.evaluation.report import (
     class_summaries,
     notes,
 )
-from keras_condnets.evaluation.scoring import LEVEL, interleaved, intervals, resampling_units, tally_dataset
+from keras_condnets.evaluation.scoring import LEVEL, dataset_stats, interleaved, intervals, resampling_units
 from keras_condnets.evaluation.views import Panel, View, view_of
 from keras_condnets.inference import Predictor
 from keras_condnets.storage import refuse_to_overwrite, write_json, write_text
@@ -102,10 +102,10 @@ def evaluate(
     selection = select_rows(network, origin, source, dataset, split)
     dataset, seen = selection.dataset.with_sensors(task.description.sensors), selection.seen
     require_probabilities(next(predictor.probabilities(dataset.select([0]).sources())))
-    tallies = tally_dataset(predictor, dataset, progress=True)
+    stats = dataset_stats(predictor, dataset, progress=True)
 
     units, unit = resampling_units(dataset)
-    summarize = _Summarizer(view, tallies, units, resamples, seed)
+    summarize = _Summarizer(view, stats, units, resamples, seed)
     members = dataset.table.groupby("domain").indices
     unseen = [name for name in members if seen[name] is False]
     reference = card["validation"].get(metric) if card else None
@@ -115,7 +115,7 @@ def evaluate(
         domains[name] = {**summarize(rows), "seen": seen[name], "gap": gap["value"] if gap else None}
     ranked = {name: score for name in domains if (score := domains[name]["scores"][metric]) is not None}
     unseen_rows = np.flatnonzero(dataset.table["domain"].isin(unseen))
-    worst = _worst_examples(predictor, view, dataset, tallies, examples)
+    worst = _worst_examples(predictor, view, dataset, stats, examples)
 
     report: Report = {
         "format": FORMAT,
@@ -142,8 +142,8 @@ def evaluate(
         "domains": dict(sorted(domains.items(), key=lambda item: ranked.get(item[0], np.inf))),
         "worst_domain": min(ranked, key=ranked.__getitem__, default=None),
         "gap": _gap(reference, summarize(unseen_rows), metric) if unseen else None,
-        "classes": class_summaries(view.confusion(tallies), view.names),
-        "calibration": calibration_bins(view.reliability(tallies)),
+        "classes": class_summaries(view.confusion(stats), view.names),
+        "calibration": calibration_bins(view.reliability(stats)),
         "worst_examples": [example for example, _ in worst],
         "bootstrap": {"unit": unit, "resamples": int(resamples), "level": LEVEL, "seed": int(seed)},
     }
@@ -172,15 +172,15 @@ def _fitting(dataset: Dataset, view: View, changes: Mapping[str, Any] | None) ->
 class _Summarizer:
     """Scores and intervals of any rows. One domain is often all the unseen rows too, so results are kept."""
 
-    def __init__(self, view: View, tallies: Tally, units: Array, resamples: int, seed: int) -> None:
-        self.view, self.tallies, self.units, self.resamples, self.seed = view, tallies, units, resamples, seed
+    def __init__(self, view: View, stats: Tally, units: Array, resamples: int, seed: int) -> None:
+        self.view, self.stats, self.units, self.resamples, self.seed = view, stats, units, resamples, seed
         self._known: dict[bytes, Summary] = {}
 
     def __call__(self, rows: Array) -> Summary:
         if (key := rows.tobytes()) not in self._known:
-            tallies, units = rows_of(self.tallies, rows), self.units[rows]
-            scores = self.view.task.scores(tallies)
-            found = intervals(self.view.scorer(tallies), units, self.resamples, self.seed)
+            stats, units = rows_of(self.stats, rows), self.units[rows]
+            scores = self.view.task.scores(stats)
+            found = intervals(self.view.scorer(stats), units, self.resamples, self.seed)
             bounds = {name: found.get(name) for name in scores}
             self._known[key] = Summary(examples=len(rows), units=len(set(units)), scores=scores, intervals=bounds)
         return self._known[key]
@@ -195,10 +195,10 @@ def _gap(validation: float | None, unseen: Summary, metric: str) -> Gap | None:
 
 
 def _worst_examples(
-    predictor: Predictor, view: View, dataset: Dataset, tallies: Tally, count: int
+    predictor: Predictor, view: View, dataset: Dataset, stats: Tally, count: int
 ) -> list[tuple[Example, list[Panel]]]:
     """The worst examples, taken evenly from the domains, so that one bad domain does not hide the others."""
-    order, table = view.worst_first(tallies), dataset.table
+    order, table = view.worst_first(stats), dataset.table
     worst = []
     for row in order[np.sort(interleaved(table["domain"].to_numpy()[order])[:count])]:
         image, target = dataset.image(row), dataset.target(row)

@@ -18,7 +18,7 @@ from keras_condnets.types import Array, Size
 from keras_condnets.zoo.cards import Scores
 
 
-def tally_dataset(
+def dataset_stats(
     predictor: Predictor,
     dataset: Dataset,
     progress: bool = False,
@@ -33,13 +33,15 @@ def tally_dataset(
     )
     if progress and sys.stderr.isatty():
         outputs = track(outputs, "Scoring", len(dataset), console=Console(stderr=True), transient=True)
-    return stack([predictor.task.tally(output, dataset.target(i), size) for i, (output, size) in enumerate(outputs)])
+    return stack(
+        [predictor.task.example_stats(output, dataset.target(i), size) for i, (output, size) in enumerate(outputs)]
+    )
 
 
-def scores_by_domain(task: Task, tallies: Tally, domains: Sequence[str]) -> dict[str, Scores]:
+def scores_by_domain(task: Task, stats: Tally, domains: Sequence[str]) -> dict[str, Scores]:
     """Each domain's scores, in the order in which the domains first appear."""
     names = np.asarray(domains)
-    return {str(name): task.scores(rows_of(tallies, names == name)) for name in dict.fromkeys(domains)}
+    return {str(name): task.scores(rows_of(stats, names == name)) for name in dict.fromkeys(domains)}
 
 
 Interval: TypeAlias = list[float] | None

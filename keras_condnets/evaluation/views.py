@@ -34,11 +34,11 @@ class View(ABC):
         self.task, self.names = task, task.description.class_names
 
     @abstractmethod
-    def scorer(self, tallies: Tally) -> Scorer:
+    def scorer(self, stats: Tally) -> Scorer:
         """`Task.scores` for many resamples of these examples, without copying or sorting them for each."""
 
     @abstractmethod
-    def worst_first(self, tallies: Tally) -> Array:
+    def worst_first(self, stats: Tally) -> Array:
         """The positions of the examples that have a mistake."""
 
     @abstractmethod
@@ -49,11 +49,11 @@ class View(ABC):
     def verdict(self, probabilities: Array, target: Any, size: Size) -> str:
         """A few words on how a model did on one example."""
 
-    def confusion(self, tallies: Tally) -> Array | None:
+    def confusion(self, stats: Tally) -> Array | None:
         """True classes in rows, and predicted ones in columns."""
         return None
 
-    def reliability(self, tallies: Tally) -> Array | None:
+    def reliability(self, stats: Tally) -> Array | None:
         """The `metrics.reliability` table of all the examples."""
         return None
 
@@ -67,12 +67,12 @@ class ClassificationView(View):
     counts = "image"
     task: Classification
 
-    def scorer(self, tallies: Tally) -> Scorer:
-        score = self.task.weighted_scores(tallies, auc=self.task.classes <= MOST_CLASSES_FOR_AUC_INTERVAL)
+    def scorer(self, stats: Tally) -> Scorer:
+        score = self.task.weighted_scores(stats, auc=self.task.classes <= MOST_CLASSES_FOR_AUC_INTERVAL)
         return lambda weights: map(score, weights)
 
-    def worst_first(self, tallies: Tally) -> Array:
-        truth, probabilities = tallies["truth"], tallies["probabilities"]
+    def worst_first(self, stats: Tally) -> Array:
+        truth, probabilities = stats["truth"], stats["probabilities"]
         wrong = np.flatnonzero(self.task.decide(probabilities) != truth)
         return wrong[np.argsort(probabilities[wrong, truth[wrong]], kind="stable")]
 
@@ -84,35 +84,35 @@ class ClassificationView(View):
         outcome = "correct" if predicted == target else f"predicted as {self.names[predicted]}"
         return f"{self.names[target]}, {outcome} ({percent(probabilities[predicted])}%)"
 
-    def confusion(self, tallies: Tally) -> Array:
-        pairs = tallies["truth"] * self.task.classes + self.task.decide(tallies["probabilities"])
+    def confusion(self, stats: Tally) -> Array:
+        pairs = stats["truth"] * self.task.classes + self.task.decide(stats["probabilities"])
         return np.bincount(pairs, minlength=self.task.classes**2).reshape(self.task.classes, -1)
 
-    def reliability(self, tallies: Tally) -> Array:
-        return metrics.reliability(tallies["probabilities"], tallies["truth"])
+    def reliability(self, stats: Tally) -> Array:
+        return metrics.reliability(stats["probabilities"], stats["truth"])
 
 
 class DenseView(View):
     """A dense task's per-example statistics are counts, so those of a resample are one weighted sum."""
 
-    def scorer(self, tallies: Tally) -> Scorer:
-        flat = {key: values.reshape(len(values), -1).astype(float) for key, values in tallies.items()}
+    def scorer(self, stats: Tally) -> Scorer:
+        flat = {key: values.reshape(len(values), -1).astype(float) for key, values in stats.items()}
 
         def score(weights: Array) -> Iterator[Scores]:
-            sums = {key: (weights @ flat[key]).reshape(-1, 1, *tallies[key].shape[1:]) for key in tallies}
+            sums = {key: (weights @ flat[key]).reshape(-1, 1, *stats[key].shape[1:]) for key in stats}
             return (self.task.scores({key: sums[key][i] for key in sums}) for i in range(len(weights)))
 
         return score
 
     @abstractmethod
-    def mistakes(self, tallies: Tally) -> Array:
+    def mistakes(self, stats: Tally) -> Array:
         """How many pixels or points each example has wrong."""
 
-    def worst_first(self, tallies: Tally) -> Array:
+    def worst_first(self, stats: Tally) -> Array:
         # On its own, a speck on an empty image scores as badly as can be. So each is scored with an average image.
-        average = {key: values.mean(axis=0) for key, values in tallies.items()}
-        wrong = np.flatnonzero(self.mistakes(tallies))
-        pairs = ({key: np.stack([tallies[key][row], average[key]]) for key in tallies} for row in wrong)
+        average = {key: values.mean(axis=0) for key, values in stats.items()}
+        wrong = np.flatnonzero(self.mistakes(stats))
+        pairs = ({key: np.stack([stats[key][row], average[key]]) for key in stats} for row in wrong)
         return wrong[np.argsort([self.task.scores(pair)[self.task.metric] or 0 for pair in pairs], kind="stable")]
 
     def panels(self, image: Array, target: Array, outputs: Mapping[str, Array]) -> list[Panel]:
@@ -121,7 +121,7 @@ class DenseView(View):
         return [Panel(title, overlay(image, drawn, self.task, 512)) for title, drawn in layers]
 
     def verdict(self, probabilities: Array, target: Array, size: Size) -> str:
-        scores = self.task.scores(stack([self.task.tally(probabilities, target, size)]))
+        scores = self.task.scores(stack([self.task.example_stats(probabilities, target, size)]))
         return " · ".join(
             f"{words(name)} {percent(scores[name])}" for name in (self.task.metric, "precision", "recall")
         )
@@ -130,14 +130,14 @@ class DenseView(View):
 class SegmentationView(DenseView):
     counts = "pixel"
 
-    def mistakes(self, tallies: Tally) -> Array:
-        return np.asarray(tallies["confusion"].sum(axis=(1, 2)) - tallies["confusion"].trace(axis1=1, axis2=2))
+    def mistakes(self, stats: Tally) -> Array:
+        return np.asarray(stats["confusion"].sum(axis=(1, 2)) - stats["confusion"].trace(axis1=1, axis2=2))
 
-    def confusion(self, tallies: Tally) -> Array:
-        return np.asarray(tallies["confusion"].sum(axis=0))
+    def confusion(self, stats: Tally) -> Array:
+        return np.asarray(stats["confusion"].sum(axis=0))
 
-    def reliability(self, tallies: Tally) -> Array:
-        return np.asarray(tallies["reliability"].sum(axis=0))
+    def reliability(self, stats: Tally) -> Array:
+        return np.asarray(stats["reliability"].sum(axis=0))
 
     @property
     def legend(self) -> dict[str, str]:
@@ -147,8 +147,8 @@ class SegmentationView(DenseView):
 class DetectionView(DenseView):
     counts = "point"
 
-    def mistakes(self, tallies: Tally) -> Array:
-        matched, found, true = tallies["counts"].T
+    def mistakes(self, stats: Tally) -> Array:
+        matched, found, true = stats["counts"].T
         return np.asarray(found + true - 2 * matched)
 
 

@@ -13,7 +13,7 @@ from keras_condnets.errors import InputError
 from keras_condnets.layers import CropLike, Described, Description, PadToGrid
 from keras_condnets.models import describe
 from keras_condnets.models.graph import all_layers, graph_of
-from keras_condnets.models.receptive_field import reaches
+from keras_condnets.models.receptive_field import receptive_fields
 from keras_condnets.runtime import stalls_on_one_image
 from keras_condnets.storage import model_fingerprint
 from keras_condnets.types import Array, Tensor
@@ -105,7 +105,7 @@ def bytes_per_pixel(network: Network) -> float:
     """An estimate of the memory that a dense model's forward pass takes."""
     if not isinstance(network, KerasNetwork):
         return TYPICAL_BYTES_PER_PIXEL
-    fields = reaches(network.model)
+    fields = receptive_fields(network.model)
     maps = keras.tree.flatten([operation.output for operation in graph_of(network.model).operations])
     known = (x.shape[-1] / fields[id(x)].stride ** 2 for x in maps if len(x.shape) == 4 and id(x) in fields)
     return float(4 * LIVE_MAPS * max(known))

@@ -45,15 +45,15 @@ class Classification(Task):
     def decode(self, probabilities: Array, size: Size) -> Array:
         return np.asarray(self.decide(probabilities))
 
-    def tally(self, probabilities: Array, target: int, size: Size) -> Tally:
+    def example_stats(self, probabilities: Array, target: int, size: Size) -> Tally:
         return {"truth": np.asarray(target), "probabilities": probabilities}
 
-    def scores(self, tallies: Tally) -> dict[str, float | None]:
-        return self.weighted_scores(tallies)(np.ones(len(tallies["truth"])))
+    def scores(self, stats: Tally) -> dict[str, float | None]:
+        return self.weighted_scores(stats)(np.ones(len(stats["truth"])))
 
-    def weighted_scores(self, tallies: Tally, auc: bool = True) -> Callable[[Array], dict[str, float | None]]:
+    def weighted_scores(self, stats: Tally, auc: bool = True) -> Callable[[Array], dict[str, float | None]]:
         """A function from each example's weight to the scores. The examples are sorted once, for all its calls."""
-        truth, probabilities = tallies["truth"], tallies["probabilities"]
+        truth, probabilities = stats["truth"], stats["probabilities"]
         correct = self.decide(probabilities) == truth
         confidence, likeliest = probabilities.max(axis=-1), probabilities.argmax(axis=-1) == truth
         bins = metrics.confidence_bins(confidence)

@@ -49,15 +49,15 @@ class Detection(Task):
         points[:, :2] = move_points(points[:, :2], probabilities.shape[:2], size)
         return points
 
-    def tally(self, probabilities: Array, target: Array, size: Size) -> Tally:
+    def example_stats(self, probabilities: Array, target: Array, size: Size) -> Tally:
         thresholds = [self.description.threshold, *THRESHOLDS]
         peaks, truth = self._points(probabilities, min(thresholds)), move_points(target, size, probabilities.shape[:2])
         kept = [peaks[peaks[:, 2] >= threshold, :2] for threshold in thresholds]
         counts = np.array([(count_matches(x, truth, self.description.point_radius), len(x), len(truth)) for x in kept])
         return {"counts": counts[0], "counts_by_threshold": counts[1:]}
 
-    def scores(self, tallies: Tally) -> dict[str, float | None]:
-        matched, found, true = tallies["counts"].sum(axis=0)
+    def scores(self, stats: Tally) -> dict[str, float | None]:
+        matched, found, true = stats["counts"].sum(axis=0)
         return {
             "f_score": metrics.ratio(2 * matched, found + true),
             "precision": metrics.ratio(matched, found),
@@ -67,8 +67,8 @@ class Detection(Task):
     def class_counts(self, targets: Iterable[Array]) -> Array:
         return np.array([sum(map(len, targets))])
 
-    def best_threshold(self, tallies: Tally) -> float:
-        matched, found, true = tallies["counts_by_threshold"].sum(axis=0).T
+    def best_threshold(self, stats: Tally) -> float:
+        matched, found, true = stats["counts_by_threshold"].sum(axis=0).T
         return metrics.best_of(THRESHOLDS, 2 * matched / np.maximum(found + true, 1))
 
     def _peaks(self, heat: Tensor, threshold: float) -> Tensor:

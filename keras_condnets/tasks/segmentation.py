@@ -46,20 +46,20 @@ class Segmentation(Task):
     def decode(self, probabilities: Array, size: Size) -> Array:
         return np.asarray(self.decide(_at_size(probabilities, size)), np.uint8)
 
-    def tally(self, probabilities: Array, target: Array, size: Size) -> Tally:
+    def example_stats(self, probabilities: Array, target: Array, size: Size) -> Tally:
         counted = np.flatnonzero(target != IGNORE)
         probabilities = _at_size(probabilities, size).reshape(-1, self.classes).take(counted, axis=0)
         truth = target.take(counted).astype(np.intp)
         pairs = np.bincount(truth * self.classes + self.decide(probabilities), minlength=self.classes**2)
-        tally = {"confusion": pairs.reshape(self.classes, -1), "reliability": metrics.reliability(probabilities, truth)}
+        stats = {"confusion": pairs.reshape(self.classes, -1), "reliability": metrics.reliability(probabilities, truth)}
         if self.classes == 2:
             logs = np.log(np.maximum(probabilities, 1e-30))
             bins = np.clip((logs[:, 1] - logs[:, 0] + LOG_ODDS) * (BINS / 2 / LOG_ODDS), 0, BINS - 1).astype(np.intp)
-            tally["histogram"] = np.bincount(truth * BINS + bins, minlength=2 * BINS).reshape(2, BINS)
-        return tally
+            stats["histogram"] = np.bincount(truth * BINS + bins, minlength=2 * BINS).reshape(2, BINS)
+        return stats
 
-    def scores(self, tallies: Tally) -> dict[str, float | None]:
-        confusion = tallies["confusion"].sum(axis=0)
+    def scores(self, stats: Tally) -> dict[str, float | None]:
+        confusion = stats["confusion"].sum(axis=0)
         scored = slice(1 if self.classes == 2 else 0, None)
         common, true, found = (x[scored] for x in (confusion.diagonal(), confusion.sum(axis=1), confusion.sum(axis=0)))
 
@@ -72,14 +72,14 @@ class Segmentation(Task):
             "precision": mean(common, found),
             "recall": mean(common, true),
             "accuracy": metrics.ratio(confusion.trace(), confusion.sum()),
-            **({"auc": metrics.auc(*tallies["histogram"].sum(axis=0))} if self.classes == 2 else {}),
-            "calibration_error": metrics.calibration_error(tallies["reliability"].sum(axis=0)),
+            **({"auc": metrics.auc(*stats["histogram"].sum(axis=0))} if self.classes == 2 else {}),
+            "calibration_error": metrics.calibration_error(stats["reliability"].sum(axis=0)),
         }
 
-    def best_threshold(self, tallies: Tally) -> float:
-        if self.classes != 2 or not tallies["confusion"][:, 1].any():
+    def best_threshold(self, stats: Tally) -> float:
+        if self.classes != 2 or not stats["confusion"][:, 1].any():
             return self.description.threshold
-        false, true = np.cumsum(tallies["histogram"].sum(axis=0)[:, ::-1], axis=1)[:, ::-1]
+        false, true = np.cumsum(stats["histogram"].sum(axis=0)[:, ::-1], axis=1)[:, ::-1]
         thresholds = 1 / (1 + np.exp(LOG_ODDS - np.arange(BINS) * (2 * LOG_ODDS / BINS)))
         return metrics.best_of(thresholds, 2 * true / (true + false + true[0]))
 

@@ -113,30 +113,30 @@ class Task(ABC):
         """One image's prediction: a class index, a uint8 mask at `size`, or `(n, 3)` rows of x, y, score."""
 
     @abstractmethod
-    def tally(self, probabilities: Array, target: Any, size: Size) -> Tally:
+    def example_stats(self, probabilities: Array, target: Any, size: Size) -> Tally:
         """Compare one image's output with its target."""
 
     @abstractmethod
-    def scores(self, tallies: Tally) -> dict[str, float | None]:
-        """The metrics of stacked tallies, as fractions. `None` where the examples leave one undefined."""
+    def scores(self, stats: Tally) -> dict[str, float | None]:
+        """The metrics of stacked statistics, as fractions. `None` where the examples leave one undefined."""
 
     def class_counts(self, targets: Iterable[Any]) -> Array:
         """How often each class occurs, in images or pixels."""
         counts = (np.bincount(np.ravel(target), minlength=self.classes)[: self.classes] for target in targets)
         return sum(counts, np.zeros(self.classes, int))
 
-    def best_threshold(self, tallies: Tally) -> float:
+    def best_threshold(self, stats: Tally) -> float:
         """The threshold at which these examples score best, where the task has one to choose."""
         return self.description.threshold
 
 
-def stack(tallies: Sequence[Tally]) -> Tally:
-    """Join examples' tallies along a new first axis, from which any subset or resample can then be scored."""
-    return {key: np.stack([tally[key] for tally in tallies]) for key in tallies[0]}
+def stack(stats: Sequence[Tally]) -> Tally:
+    """Join examples' statistics along a new first axis, from which any subset or resample can then be scored."""
+    return {key: np.stack([stats[key] for stats in stats]) for key in stats[0]}
 
 
-def rows_of(tallies: Tally, rows: Array) -> Tally:
-    return {key: values[rows] for key, values in tallies.items()}
+def rows_of(stats: Tally, rows: Array) -> Tally:
+    return {key: values[rows] for key, values in stats.items()}
 
 
 def require_probabilities(output: Array, model: str = "The model") -> None:

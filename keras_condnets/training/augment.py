@@ -105,7 +105,7 @@ FAINTEST = 1 / 20
 FEWEST_PHOTONS, MOST_PHOTONS = 5, 500
 
 
-def restyle(images: Tensor, augment: Augment, draw: Draws) -> Tensor:
+def change_appearance(images: Tensor, augment: Augment, draw: Draws) -> Tensor:
     """Apply each kind of change that `augment` asks for to `(batch, side, side, channels)` pixels in 0..255."""
     x = images / 255
     for change, amount in (

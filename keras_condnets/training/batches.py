@@ -18,7 +18,15 @@ from keras_condnets.layers import AuxiliaryNetwork
 from keras_condnets.runtime import prefetch
 from keras_condnets.tasks import IGNORE, Task, task_of
 from keras_condnets.tasks.task import OUTSIDE
-from keras_condnets.training.augment import Draws, add_neighbors, blank_like, restyle, thicken, warp, window_side
+from keras_condnets.training.augment import (
+    Draws,
+    add_neighbors,
+    blank_like,
+    change_appearance,
+    thicken,
+    warp,
+    window_side,
+)
 from keras_condnets.training.metadata_trainer import encode_metadata
 from keras_condnets.training.plan import Plan, crops_per_example, working_sizes
 from keras_condnets.types import Array, Tensor
@@ -154,11 +162,11 @@ def batches(plan: Plan, model: keras.Model, first_step: int = 0) -> Generator[Ba
         draw = Draws(seed, step, plan.batch_size)
         images, maps = move(batch["images"], batch["targets"] if task.dense else None, draw)
         target_domain = batch.pop("unlabelled", None)
-        batch["images"] = restyle(images, augment, draw)
+        batch["images"] = change_appearance(images, augment, draw)
         if task.dense:
             batch["targets"] = maps
         if plan.recipe.training.consistency:
-            batch["second_view"] = restyle(images, augment, draw)
+            batch["second_view"] = change_appearance(images, augment, draw)
         if augment.blank:
             batch = _with_blanks(batch, augment.blank, draw)
         if task.framed:  # Beyond an image's edge lies black, as in `PadToGrid`'s frame.

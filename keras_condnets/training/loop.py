@@ -19,7 +19,7 @@ from rich.progress import MofNCompleteColumn, Progress
 
 from keras_condnets import models
 from keras_condnets.errors import InputError
-from keras_condnets.evaluation.scoring import scores_by_domain, tally_dataset
+from keras_condnets.evaluation.scoring import dataset_stats, scores_by_domain
 from keras_condnets.inference import Predictor
 from keras_condnets.models.graph import round_kernels
 from keras_condnets.storage import WriteError, staged
@@ -184,8 +184,8 @@ def fit(
 
     def validate(weights: list[np.ndarray]) -> tuple[float | None, Tally]:
         model.set_weights(weights)
-        tallies = tally_dataset(predictor, plan.splits.validation)
-        return selection_score(plan, predictor, tallies), tallies
+        stats = dataset_stats(predictor, plan.splits.validation)
+        return selection_score(plan, predictor, stats), stats
 
     with closing(batches(plan, model, first_step)) as stream, monitor.training(plan, state.history), _in_memory(plan):
         for epoch in range(len(state.history), plan.epochs):
@@ -209,16 +209,16 @@ def fit(
             save(state)
             monitor.epoch(state.history, plan.epochs, plan.metric)
 
-    kept, (score, tallies) = f"epoch {state.best_epoch + 1} of {plan.epochs}", validate(state.best)
+    kept, (score, stats) = f"epoch {state.best_epoch + 1} of {plan.epochs}", validate(state.best)
     if state.average:
-        average_score, average_tallies = validate(state.average)
+        average_score, average_stats = validate(state.average)
         if settings.select == "last" or _at_least(average_score, score):
-            kept, tallies = f"the average of the weights over the last {settings.average:.0%} of steps", average_tallies
+            kept, stats = f"the average of the weights over the last {settings.average:.0%} of steps", average_stats
         else:
             model.set_weights(state.best)
     if settings.precision == "bfloat16":
         round_kernels(model)
-    models.redescribe(model, threshold=predictor.task.best_threshold(tallies))
+    models.redescribe(model, threshold=predictor.task.best_threshold(stats))
     reason = {
         "validation": f"for the best {plan.metric} on the validation data of the source domains",
         "worst_domain": f"for the best {plan.metric} on the validation data of the worst source domain",
@@ -229,10 +229,10 @@ def fit(
     return Fit(state.history, f"Kept {kept}, {reason}.", time.monotonic() - began)
 
 
-def selection_score(plan: Plan, predictor: Predictor, tallies: Tally) -> float | None:
+def selection_score(plan: Plan, predictor: Predictor, stats: Tally) -> float | None:
     if plan.recipe.training.select != "worst_domain":
-        return predictor.task.scores(tallies)[plan.metric]
-    by_domain = scores_by_domain(predictor.task, tallies, plan.splits.validation.table["domain"])
+        return predictor.task.scores(stats)[plan.metric]
+    by_domain = scores_by_domain(predictor.task, stats, plan.splits.validation.table["domain"])
     return min((score for scores in by_domain.values() if (score := scores[plan.metric]) is not None), default=None)
 
 

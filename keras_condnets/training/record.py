@@ -12,7 +12,7 @@ import tensorflow as tf
 
 import keras_condnets
 from keras_condnets.data.leakage import HAS_VALIDATION, earlier_uses, tagged
-from keras_condnets.evaluation.scoring import scores_by_domain, tally_dataset
+from keras_condnets.evaluation.scoring import dataset_stats, scores_by_domain
 from keras_condnets.inference import Predictor
 from keras_condnets.layers.described import SEEN
 from keras_condnets.models.description import add_seen_images, seen_images
@@ -42,7 +42,7 @@ def write_record(folder: Path, name: str, model: keras.Model, plan: Plan, fit: F
     write_text(folder / RECIPE, f"# keras-condnets train {RECIPE} --out DIR\n# {took}\n\n{plan.recipe.to_toml()}")
 
     predictor, splits = Predictor(model), plan.splits
-    task, validation = predictor.task, tally_dataset(predictor, splits.validation)
+    task, validation = predictor.task, dataset_stats(predictor, splits.validation)
     tests, left_out, seen_domains = [], Counter[str](), {*splits.train.table["domain"]}
     seen_domains |= {*domains_seen_before(plan.recipe), *(plan.unlabelled.table["domain"] if plan.unlabelled else ())}
     for dataset in (splits.test, *plan.tests):
@@ -50,7 +50,7 @@ def write_record(folder: Path, name: str, model: keras.Model, plan: Plan, fit: F
         tests += [dataset.select(scored)] if scored.any() else []
         left_out.update(domains[~scored])
         seen_domains.update(domains[earlier_uses(dataset, seen) != ""])
-    parts = [tally_dataset(predictor, dataset) for dataset in tests]
+    parts = [dataset_stats(predictor, dataset) for dataset in tests]
     tested = {key: np.concatenate([part[key] for part in parts]) for key in validation} if parts else {}
     card: Card = {
         "format": FORMAT,

@@ -17,13 +17,13 @@ from keras_condnets.data.columns import text_key
 from keras_condnets.data.images.windows import fill_nodata
 from keras_condnets.errors import InputError, unknown
 from keras_condnets.evaluation.report import words
-from keras_condnets.evaluation.scoring import scores_by_domain, tally_dataset
+from keras_condnets.evaluation.scoring import dataset_stats, scores_by_domain
 from keras_condnets.inference import Predictor
 from keras_condnets.inference.predictor import working_image
 from keras_condnets.runtime import disposable_graphs
 from keras_condnets.tasks.task import Task
 from keras_condnets.training import Recipe
-from keras_condnets.training.augment import Draws, restyle
+from keras_condnets.training.augment import Draws, change_appearance
 from keras_condnets.training.build import build_model
 from keras_condnets.training.distribute import Cluster
 from keras_condnets.training.exposure import can_be_scored, images_seen_before
@@ -89,12 +89,12 @@ class SelectionRule:
         if self.rule == "restyled":
             scores = {name: _restyled_scores(predictor, validation, style) for name, style in self.styles.items()}
         elif self.rule == "validation":
-            scores = {"validation": task.scores(tally_dataset(predictor, validation))}
+            scores = {"validation": task.scores(dataset_stats(predictor, validation))}
         else:
             scored = plan.splits.test if self.folds else validation
             if self.folds and not len(scored := scored.select(can_be_scored(scored, images_seen_before(plan.recipe)))):
                 return {}
-            scores = scores_by_domain(task, tally_dataset(predictor, scored), scored.table["domain"])
+            scores = scores_by_domain(task, dataset_stats(predictor, scored), scored.table["domain"])
         return {name: found[plan.metric] for name, found in scores.items()}
 
     def combine(self, parts: dict[str, float | None]) -> float:
@@ -120,7 +120,7 @@ class SelectionRule:
 
 def _restyled_scores(predictor: Predictor, dataset: Dataset, style: Augment) -> dict[str, float | None]:
     images = ((image, None) for image in restyled(dataset, predictor.task, style))
-    return predictor.task.scores(tally_dataset(predictor, dataset, images=images))
+    return predictor.task.scores(dataset_stats(predictor, dataset, images=images))
 
 
 def restyled(dataset: Dataset, task: Task, style: Augment) -> Iterator[Array]:
@@ -133,7 +133,7 @@ def restyled(dataset: Dataset, task: Task, style: Augment) -> Iterator[Array]:
         while batch := list(islice(alike, max(1, STYLE_PIXELS // side**2))):
             squares = np.pad(batch, [(0, 0), (0, side - height), (0, side - width), (0, 0)], "symmetric")
             draw = Draws(STYLE_SEED, tf.constant(done, "int64"), len(batch))
-            yield from restyle(tf.cast(squares, "float32"), style, draw).numpy()[:, :height, :width]
+            yield from change_appearance(tf.cast(squares, "float32"), style, draw).numpy()[:, :height, :width]
             done += len(batch)
 
 

@@ -15,8 +15,8 @@ def view(task, classes):
 
 
 def accuracy_interval(correct, units, seed=0):
-    tallies = {"truth": correct.astype(int), "probabilities": np.tile([0.1, 0.9], (len(correct), 1))}
-    return intervals(view("classification", 2).scorer(tallies), units, 1000, seed).get("accuracy")
+    stats = {"truth": correct.astype(int), "probabilities": np.tile([0.1, 0.9], (len(correct), 1))}
+    return intervals(view("classification", 2).scorer(stats), units, 1000, seed).get("accuracy")
 
 
 @given(st.sampled_from(["classification", "segmentation"]), st.integers(2, 5), st.integers(0, 999))
@@ -25,10 +25,12 @@ def test_a_weighted_score_equals_the_score_of_the_repeated_rows(task, classes, s
     shape = (3, 4) if seen.task.dense else ()
     votes = random.integers(1, 5, (12, *shape, classes))  # Few distinct scores, so that there are ties.
     outputs, targets = votes / votes.sum(-1, keepdims=True), random.integers(classes, size=(12, *shape))
-    tallies = stack([seen.task.tally(x.astype("float32"), y, (3, 4)) for x, y in zip(outputs, targets, strict=True)])
+    stats = stack(
+        [seen.task.example_stats(x.astype("float32"), y, (3, 4)) for x, y in zip(outputs, targets, strict=True)]
+    )
     rows = random.integers(12, size=12)
-    (found,) = seen.scorer(tallies)(np.bincount(rows, minlength=12)[None].astype(float))
-    assert found == pytest.approx(seen.task.scores(rows_of(tallies, rows)))
+    (found,) = seen.scorer(stats)(np.bincount(rows, minlength=12)[None].astype(float))
+    assert found == pytest.approx(seen.task.scores(rows_of(stats, rows)))
 
 
 def test_the_interval_of_independent_images_is_the_binomial_one():

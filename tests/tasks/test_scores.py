@@ -30,7 +30,7 @@ def noisy_answers(seed, shape, classes):
 def test_classification_agrees_with_scikit_learn(seed, classes):
     truth, probabilities = noisy_answers(seed, (60,), classes)
     task, answers = make("classification", classes), probabilities.argmax(-1)
-    scores = task.scores(stack([task.tally(p, t, (1, 1)) for p, t in zip(probabilities, truth, strict=True)]))
+    scores = task.scores(stack([task.example_stats(p, t, (1, 1)) for p, t in zip(probabilities, truth, strict=True)]))
     ranked = probabilities[:, 1] if classes == 2 else probabilities
     assert scores["accuracy"] == pytest.approx(metrics.accuracy_score(truth, answers))
     assert scores["balanced_accuracy"] == pytest.approx(metrics.balanced_accuracy_score(truth, answers))
@@ -38,14 +38,14 @@ def test_classification_agrees_with_scikit_learn(seed, classes):
 
 
 def test_calibration_error_is_the_gap_between_confidence_and_accuracy():
-    tallies = {"truth": np.array([1, 1, 1, 0, 0, 0]), "probabilities": np.array([[0.1, 0.9]] * 4 + [[0.7, 0.3]] * 2)}
+    stats = {"truth": np.array([1, 1, 1, 0, 0, 0]), "probabilities": np.array([[0.1, 0.9]] * 4 + [[0.7, 0.3]] * 2)}
     expected = 4 / 6 * abs(0.9 - 0.75) + 2 / 6 * abs(0.7 - 1)
-    assert make("classification", 2).scores(tallies)["calibration_error"] == pytest.approx(expected)
+    assert make("classification", 2).scores(stats)["calibration_error"] == pytest.approx(expected)
 
 
 def test_auc_of_one_class_is_undefined():
-    tallies = {"truth": np.array([0, 0]), "probabilities": np.array([[0.8, 0.2], [0.4, 0.6]])}
-    assert make("classification", 2).scores(tallies)["auc"] is None
+    stats = {"truth": np.array([0, 0]), "probabilities": np.array([[0.8, 0.2], [0.4, 0.6]])}
+    assert make("classification", 2).scores(stats)["auc"] is None
 
 
 @given(seeds, class_counts)
@@ -53,7 +53,7 @@ def test_segmentation_agrees_with_scikit_learn_on_the_pixels_that_count(seed, cl
     truth, probabilities = noisy_answers(seed, (3, 20, 17), classes)
     masks = np.where(np.random.default_rng(seed).random(truth.shape) < 0.2, IGNORE, truth).astype("uint8")
     task = make("segmentation", classes)
-    scores = task.scores(stack([task.tally(p, m, m.shape) for p, m in zip(probabilities, masks, strict=True)]))
+    scores = task.scores(stack([task.example_stats(p, m, m.shape) for p, m in zip(probabilities, masks, strict=True)]))
     truth, probabilities = truth[masks != IGNORE], probabilities[masks != IGNORE]
     oracles = {"dice": metrics.f1_score, "iou": metrics.jaccard_score, "recall": metrics.recall_score}
     for name, oracle in (oracles | {"precision": metrics.precision_score}).items():
@@ -67,7 +67,7 @@ def test_the_chosen_threshold_gives_the_best_dice():
     truth, probabilities = noisy_answers(0, (60, 60), 2)
     timid = probabilities[..., 1:] ** 3
     task = make("segmentation", 2)
-    chosen = task.best_threshold(stack([task.tally(np.dstack([1 - timid, timid]), truth, truth.shape)]))
+    chosen = task.best_threshold(stack([task.example_stats(np.dstack([1 - timid, timid]), truth, truth.shape)]))
     dice = [metrics.f1_score(truth.ravel(), timid.ravel() >= t) for t in (chosen, *np.arange(0.05, 0.96, 0.05))]
     assert dice[0] >= max(dice) - 1e-9
     assert chosen < 0.3
@@ -86,7 +86,7 @@ def test_points_survive_encoding_and_decoding(zoom):
     task = make("detection", 1, point_radius=3)
     heat = task.encode(points, size, (40, 60))
     np.testing.assert_allclose(task.decode(heat, size)[:, :2], points, atol=zoom - 1 + 1e-6)
-    assert task.scores(stack([task.tally(heat, points[:3], size)])) == {
+    assert task.scores(stack([task.example_stats(heat, points[:3], size)])) == {
         "f_score": 6 / 7,
         "precision": 0.75,
         "recall": 1,

@@ -11,7 +11,7 @@ from keras_condnets.layers import Description
 from keras_condnets.tasks import IGNORE, TASKS
 from keras_condnets.tasks.task import OUTSIDE
 from keras_condnets.training import Recipe
-from keras_condnets.training.augment import Draws, restyle, warp
+from keras_condnets.training.augment import Draws, change_appearance, warp
 from keras_condnets.training.batches import Sampler, batches
 from keras_condnets.training.build import build_model
 from keras_condnets.training.plan import make_plan
@@ -99,7 +99,7 @@ def test_warping_samples_an_affine_map_as_scipy_does(dense):
 
 def test_a_faded_image_keeps_its_mean_and_has_whole_levels():
     images = np.random.default_rng(0).uniform(0, 255, (32, 16, 16, 1)).astype("float32")
-    faded = restyle(tf.constant(images), Augment(fade=1), draws(32)).numpy()
+    faded = change_appearance(tf.constant(images), Augment(fade=1), draws(32)).numpy()
     contrast = faded.std(axis=(1, 2, 3)) / images.std(axis=(1, 2, 3))
     assert 0.049 < contrast.min() < 0.1 < 0.5 < contrast.max() < 1.01
     np.testing.assert_allclose(faded.mean(axis=(1, 2, 3)), images.mean(axis=(1, 2, 3)), atol=0.1)
@@ -108,7 +108,7 @@ def test_a_faded_image_keeps_its_mean_and_has_whole_levels():
 
 def test_speckle_has_the_variance_of_counted_photons():
     images = np.repeat(np.float32([20, 40, 100]), 128)[None, :, None, None] + np.zeros((32, 1, 128, 3), "float32")
-    noise = restyle(tf.constant(images), Augment(speckle=1), draws(32)).numpy() - images
+    noise = change_appearance(tf.constant(images), Augment(speckle=1), draws(32)).numpy() - images
     dark, dim, bright = (band.var(axis=(1, 2, 3)) for band in np.split(noise, 3, axis=1))
     np.testing.assert_allclose(dark, 0, atol=1e-6)
     np.testing.assert_allclose(bright / dim, 80 / 20, rtol=0.15)
@@ -131,7 +131,9 @@ def test_a_detector_is_shown_black_beyond_the_edge_whatever_the_style(discs):
 def test_restyling_changes_each_image_by_itself_and_stays_in_range(key, channels):
     images = np.random.default_rng(0).uniform(0, 255, (8, 12, 12, channels)).astype("float32")
     others_black = images * (np.arange(8) < 4)[:, None, None, None].astype("float32")
-    changed, alone = (restyle(tf.constant(x), Augment(**{key: 0.9}), draws(8)) for x in (images, others_black))
+    changed, alone = (
+        change_appearance(tf.constant(x), Augment(**{key: 0.9}), draws(8)) for x in (images, others_black)
+    )
     assert 0 <= np.min(changed) <= np.max(changed) <= 255
     assert np.abs(changed - images).mean() > 1
     np.testing.assert_allclose(changed[:4], alone[:4], atol=1e-2)

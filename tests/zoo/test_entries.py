@@ -4,7 +4,7 @@ from skimage.data import immunohistochemistry
 
 import keras_condnets as kc
 from keras_condnets.data.leakage import earlier_uses
-from keras_condnets.evaluation.scoring import scores_by_domain, tally_dataset
+from keras_condnets.evaluation.scoring import dataset_stats, scores_by_domain
 from keras_condnets.models.description import seen_images
 from keras_condnets.storage import sha256
 from keras_condnets.training.plan import make_plan, read_test
@@ -56,7 +56,7 @@ def test_the_scores_on_the_card_are_what_the_model_gets(name, number, data_root)
         dataset = make_plan(recipe.updated({"test": []})).splits.test
     else:
         dataset = read_test(recipe.test[number], predictor.task.description.class_names, predictor.channels)
-    found = scores_by_domain(predictor.task, tally_dataset(predictor, dataset), dataset.table["domain"])
+    found = scores_by_domain(predictor.task, dataset_stats(predictor, dataset), dataset.table["domain"])
     assert found
     assert found == {domain: pytest.approx(kc.zoo.card(name)["scores"][domain], abs=2e-3) for domain in found}
 
