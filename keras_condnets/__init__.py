@@ -8,5 +8,5 @@ import lazy_loader
 
 from keras_condnets import layers, models, tasks, training, zoo  # noqa: F401
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -34,7 +34,7 @@ def build_model(plan: Plan) -> keras.Model:
         raise InputError("model.freeze trains the head alone, so new NSL or conditioning would never learn. Drop one.")
     (models.freeze if wanted.freeze else models.unfreeze)(model)
     frozen = models.describe(start).frozen_statistics if start and wanted.freeze else False
-    frozen = frozen or plan.recipe.training.freeze_statistics > 0
+    frozen = frozen or bool(plan.recipe.training.freeze_statistics)
     own = {"grid": built.grid, "halo": built.halo, "input_range": None, "frozen_statistics": frozen}
     carry(model, **vars(plan.description) | own)
     for carrier in carriers(model):  # The plan knows the scale and range. Its augmented crops would only mislead.

@@ -17,6 +17,7 @@ from keras_condnets.evaluation.provenance import with_metadata_domains
 from keras_condnets.layers import Description
 from keras_condnets.layers.sensor import Sensor
 from keras_condnets.models import ARCHITECTURES, describe
+from keras_condnets.models.description import NEAR
 from keras_condnets.tasks import TASKS, Task
 from keras_condnets.training.exposure import without_leaks
 from keras_condnets.training.recipe import Augment, Recipe, Source, TestData, expand
@@ -24,8 +25,6 @@ from keras_condnets.types import Array, Size
 
 FEWEST_EPOCHS, MOST_EPOCHS, ENOUGH_STEPS = 10, 200, 1500
 MAX_BATCH_PIXELS = 2**28
-WHOLE_IMAGE = 0.8
-"""The share of a model's `image_size` from which an image is taken to be a whole one, and not a patch."""
 T = TypeVar("T")
 _TESTS: WeakKeyDictionary[Dataset, dict[str, Dataset]] = WeakKeyDictionary()
 """The `[[test]]` tables that have been read for each dataset that someone still holds."""
@@ -180,7 +179,7 @@ def _settle_model(recipe: Recipe, splits: Splits) -> tuple[Recipe, Description]:
         kept = ["input_size", "point_radius"] if dense else ["input_size"]
         if set(train.class_names) <= set(known.class_names):
             # Images far below the model's size are patches of such images, and enlarging them would change their scale.
-            are_whole = table[["height", "width"]].max(axis=1).median() >= WHOLE_IMAGE * (known.image_size or 0)
+            are_whole = table[["height", "width"]].max(axis=1).median() >= (known.image_size or 0) / NEAR
             kept += ["pixel_size", "image_size"] if are_whole else ["pixel_size"]
         sensors = known.sensors
         defaults |= {key: value for key in kept if (value := getattr(known, key)) is not None}
@@ -196,6 +195,11 @@ def _settle_model(recipe: Recipe, splits: Splits) -> tuple[Recipe, Description]:
         defaults.setdefault("pixel_size", float(f"{table['pixel_size'].median() * zoom:.3g}"))
 
     recipe = _with_defaults(recipe, "model", defaults)
+    # Weights that were trained on frozen statistics fail within a few steps on those of a batch.
+    if start and describe(start).frozen_statistics and not wanted.freeze:
+        recipe = _with_defaults(recipe, "training", {"freeze_statistics": 1})
+    elif not recipe.training.freeze_statistics:
+        recipe = recipe.updated({"training.freeze_statistics": None})
     if recipe.model.conditional and not recipe.data.metadata:
         raise InputError("A conditional model learns from metadata. Name a column with --metadata or data.metadata.")
     scale = recipe.model.model_dump(

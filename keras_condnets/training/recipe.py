@@ -104,7 +104,7 @@ class Training(Settings):
     alpha: NonNegativeFloat = 0.8
     adversarial: NonNegativeFloat = 0.1
     consistency: NonNegativeFloat = 0
-    freeze_statistics: Share = 0
+    freeze_statistics: Share | None = None
     average: Share = 0
     metric: str | None = None
     select: Literal["validation", "worst_domain", "last"] = "validation"

@@ -91,7 +91,7 @@ class Step:
         """Learn from one batch, and return the terms of its loss."""
         settings, done = self.plan.recipe.training, (step + 0.5) / self.plan.steps
         rate = (settings.learning_rate or 0) * SCHEDULES[settings.schedule](done)
-        terms = self._run(batch, tf.constant([rate, done], "float32"), done > 1 - settings.freeze_statistics)
+        terms = self._run(batch, tf.constant([rate, done], "float32"), done > 1 - (settings.freeze_statistics or 0))
         return {name: float(term) for name, term in terms.items()}
 
     def _everywhere(self, batch: Batch, rate_and_progress: Tensor, frozen: bool) -> dict[str, Tensor]:

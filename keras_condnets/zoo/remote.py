@@ -11,7 +11,7 @@ from urllib.parse import SplitResult, urljoin, urlsplit
 import filelock
 import requests
 
-from keras_condnets.errors import InputError, import_extra, root_cause
+from keras_condnets.errors import InputError, root_cause
 from keras_condnets.layers.described import SEEN
 from keras_condnets.storage import sha256, write_text
 from keras_condnets.zoo.cards import CARD, MODEL, RECIPE, checksums, read_card
@@ -49,7 +49,9 @@ def _check_pin(folder: Path, pinned: str) -> None:
 def _from_hub(url: str) -> Path:
     if not (match := _HUB.fullmatch(url)):
         raise InputError(f"Expected hf://OWNER/NAME, then optionally @REVISION and /FOLDER. Received: {url}")
-    hub, inside = import_extra("huggingface_hub", "hub"), match["folder"].lstrip("/")
+    import huggingface_hub as hub
+
+    inside = match["folder"].lstrip("/")
     files = [f"{inside}/{file}".lstrip("/") for file in MAX_BYTES]
     try:
         folder = Path(hub.snapshot_download(match["repo"], revision=match["revision"], allow_patterns=files), inside)
