@@ -1,4 +1,4 @@
-"""Whether the answer depends on the tile, and what large rasters cost.
+"""Whether the prediction depends on the tile, and what large rasters cost.
 
 python benchmarks/tiling.py agreement MODEL IMAGE [--pixel-size SIZE]
 python benchmarks/tiling.py crops MODEL DATA
@@ -20,7 +20,6 @@ from scipy import ndimage
 from timing import print_table
 
 import keras_condnets as kc
-from keras_condnets.data.images.picture import read_located
 from keras_condnets.data.images.windows import blocks, size_of, spans_of, whole
 from keras_condnets.tasks.task import resample, stack
 
@@ -29,9 +28,9 @@ def agreement(model_name: str, image: str, pixel_size: str | None) -> None:
     """Masks at several tiles against stock `model.predict` on the whole image at working scale."""
     model = kc.zoo.load(model_name)
     task = kc.tasks.task_of(model)
-    pixels, place = read_located(image, channels=model.inputs[0].shape[-1])
-    size = pixels.shape[:2]
-    metres = kc.data.parse_pixel_size(pixel_size) if pixel_size else place and place.footprint(*size).pixel_size
+    with kc.data.open_image(image, kc.data.ReadOptions.for_model(task.description, model.inputs[0].shape[-1])) as file:
+        pixels, size = file.read(), file.size
+        metres = kc.data.parse_pixel_size(pixel_size) if pixel_size else file.pixel_size
     working = task.working_size(size, metres)
     stock = model.predict(np.asarray(resample(pixels, working))[None], verbose=0)[0]
     mask, probabilities = task.decode(stock, size), np.asarray(resample(stock, size))

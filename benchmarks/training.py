@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing
 
 import numpy as np
 from timing import milliseconds, print_table
@@ -53,20 +54,20 @@ FAMILIES = {
 }
 
 
-def steps(arrays: dict, changes: dict) -> tuple[Callable[[], object], Callable[[], object]]:
+def steps(arrays: dict, changes: dict, streams: ExitStack) -> tuple[Callable[[], object], Callable[[], object]]:
     """A step on one batch that is in memory, and a step as `train` takes it, with reading and augmentation."""
     dataset = kc.data.from_arrays("noise", arrays | {"ward": np.resize(list("abc"), len(arrays["image"]))})
     recipe = kc.training.Recipe.parse({"data": {"source": "noise"}}).updated(changes | {"training.epochs": 10**4})
     plan = make_plan(recipe, dataset)
     model = build_model(plan)
     step, stream, count = Step(model, plan, join_cluster()), batches(plan, model), itertools.count()
-    batch = next(stream)
+    batch = next(streams.enter_context(closing(stream)))
     return lambda: step(batch, next(count)), lambda: step(next(stream), next(count))
 
 
-def rows() -> Iterator[list[str]]:
+def rows(streams: ExitStack) -> Iterator[list[str]]:
     for family, (arrays, shared, cases) in FAMILIES.items():
-        built = {case: steps(arrays, shared | changes) for case, changes in (cases | SETTINGS).items()}
+        built = {case: steps(arrays, shared | changes, streams) for case, changes in (cases | SETTINGS).items()}
         runs = {case: in_memory for case, (in_memory, _) in built.items()} | {"piped": built["plain"][1]}
         # Turns are long enough for the pipeline's prefetched batches to be used up.
         times = milliseconds(runs, rounds=4, turn=0.8)
@@ -76,4 +77,5 @@ def rows() -> Iterator[list[str]]:
 
 
 if __name__ == "__main__":
-    print_table(["Model and batch", "Variant", "Step, ms", "Relative to plain"], rows())
+    with ExitStack() as streams:
+        print_table(["Model and batch", "Variant", "Step, ms", "Relative to plain"], rows(streams))
