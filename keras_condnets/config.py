@@ -14,7 +14,7 @@ from keras_condnets.errors import InputError, naming, require_shallow, unknown
 from keras_condnets.types import PathLike
 
 MOST_DOTS = 2000
-"""In a line of TOML, whose parser is quadratic in a key's parts."""
+"""The limit for one line, since the TOML parser takes quadratic time in the parts of a dotted key."""
 _SHORT = reprlib.Repr()
 _SHORT.maxstring = _SHORT.maxother = 200
 

@@ -93,7 +93,7 @@ def naming(path: PathLike) -> Iterator[None]:
 
 
 def root_cause(error: BaseException) -> str:
-    """Keras wraps a failure in a dump of the model's config, and requests in layers of retries. The first one tells."""
+    """The first error of a chain. Keras buries it under the model's config, and `requests` under its retries."""
     while error.__context__ is not None:
         error = error.__context__
     return str(error)[:500]

@@ -17,6 +17,8 @@ from operator import attrgetter
 from pathlib import Path
 from typing import Any, TypeVar
 
+T = TypeVar("T")
+
 
 def _private(module: str, name: str, fallback: Any) -> Any:
     """A name that any release of its library may move, or `fallback` if that has happened."""
@@ -55,9 +57,6 @@ def stalls_on_one_image() -> bool:
     """Without AVX-512, oneDNN convolves a batch of one in its reference kernel, a hundred times slower than two."""
     uses_onednn = _private("tensorflow.python.util._pywrap_util_port", "IsMklEnabled", lambda: True)
     return bool(_cpu_has("AVX2") and not _cpu_has("AVX512F") and uses_onednn() and not _gpus())
-
-
-T = TypeVar("T")
 
 
 def prefetch(items: Generator[T, None, None], depth: int = 2) -> Generator[T, None, None]:

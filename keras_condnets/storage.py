@@ -123,8 +123,8 @@ def sha256(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def model_fingerprint(description: Any, arrays: Iterable[Array], vouched: object = None) -> str:
-    """A digest of a model's `Description`, of `arrays` such as its weights, and of a server's word for its weights.
+def model_fingerprint(description: Any, arrays: Iterable[Array], reported: object = None) -> str:
+    """A digest of a model's `Description`, of `arrays` such as its weights, and of the fingerprint a server reports.
 
     Fields that were added to the description count only if they are set, so a model keeps its digest across releases.
     """
@@ -133,7 +133,7 @@ def model_fingerprint(description: Any, arrays: Iterable[Array], vouched: object
         for number, field in enumerate(dataclasses.fields(description))
         if number < FIRST_FIELDS or (field.repr and getattr(description, field.name) != field.default)
     ]
-    state = hashlib.sha256(f"(Description({', '.join(shown)}), {vouched!r})".encode())
+    state = hashlib.sha256(f"(Description({', '.join(shown)}), {reported!r})".encode())
     for array in arrays:
         state.update(np.asarray(array).tobytes())
     return state.hexdigest()
@@ -167,7 +167,7 @@ class OutputFolder:
     Attributes:
         kind: What the folder holds, such as "run".
         results: Lists the files that such a job writes into a folder. Those that mark it as finished come first.
-        format: That of the identity.
+        format: The format number of `identity.json`.
         migrate: Brings what an earlier release recorded in a folder to that format. It may get an empty identity.
     """
 
@@ -191,7 +191,7 @@ class OutputFolder:
             self.verify(what)
 
     def verify(self, what: str = "") -> None:
-        """Raise unless the folder holds this same job. The message calls that `what`."""
+        """Raise unless the folder holds this same job. `what` names the other job in the message."""
         if not self._recorded():
             raise InputError(f"{self.path} holds no {self.kind}. Every machine must see the same output folder.")
         if differing := self.differences():
@@ -210,7 +210,7 @@ class OutputFolder:
             yield self.path
 
     def begin(self, discard: bool) -> None:
-        """Record this job as the folder's. The results of another must be gone by then, or would pass for its own."""
+        """Record this job as the folder's. With `discard`, first delete the results that are there."""
         for path in self._present() if discard else ():
             path.unlink()
             with suppress(OSError):  # Folders go once they are empty.

@@ -1,16 +1,35 @@
-"""The commands, and the entry point."""
+"""The entry point, and `keras-condnets list`."""
 
+import json
+from pathlib import Path
+
+import keras_condnets_zoo
 import typer
 
 from keras_condnets_cli.compare import compare
 from keras_condnets_cli.demo import demo
 from keras_condnets_cli.evaluate import evaluate
 from keras_condnets_cli.export import export
-from keras_condnets_cli.listing import list_models
 from keras_condnets_cli.predict import predict
 from keras_condnets_cli.publish import publish
+from keras_condnets_cli.terminal import console, percent
 from keras_condnets_cli.train import train
 from keras_condnets_cli.tune import tune
+
+
+def list_models() -> None:
+    """Show the pretrained models, their scores and the terms of their training data."""
+    # It reads the cards itself, so that it need not load TensorFlow.
+    for path in sorted(Path(keras_condnets_zoo.__file__).parent.glob("*/card.json")):
+        card = json.loads(path.read_bytes())
+        megabytes = path.with_name("model.keras").stat().st_size / 1e6
+        scores = ", ".join(f"{name} {percent(found[card['metric']])}" for name, found in card["scores"].items())
+        console.print(path.parent.name, style="bold", end="")
+        console.print(f"  {card['task']}, {card['parameters']:,} parameters, {megabytes:.1f} MB")
+        for line in (card["about"]["summary"], f"Test {card['metric']}: {scores}", f"Terms: {card['about']['terms']}"):
+            console.print(f"  {line}")
+        console.print()
+
 
 app = typer.Typer(
     help="Image models that keep working on cameras, scanners and cities they never saw.",

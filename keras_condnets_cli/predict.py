@@ -79,15 +79,13 @@ def _numbers(text: str | None, kind: Callable[[str], float], option: str) -> Any
 
 
 def _summarize(results: Sequence["Prediction"], out: Path) -> None:
+    from keras_condnets.evaluation.report import counted
+
     results = list(dict.fromkeys(results))
     if labels := sum(result.label is not None for result in results):
-        say(f"{_images(labels)} labelled in {out / 'predictions.csv'}")
+        say(f"{counted(labels, 'image')} labelled in {out / 'predictions.csv'}")
     if written := [result for result in results if result.files]:
         first = ", ".join(str(path) for path in written[0].files.values())
-        say(f"{_images(len(written))} done: {first}{', ...' if len(written) > 1 else ''}")
+        say(f"{counted(len(written), 'image')} done: {first}{', ...' if len(written) > 1 else ''}")
     if kept := sum(result.kept for result in results):
-        say(f"An earlier run had already done {_images(kept)}, with the same model, options and pixels.")
-
-
-def _images(count: int) -> str:
-    return f"{count:,} image{'s' if count > 1 else ''}"
+        say(f"An earlier run had already done {counted(kept, 'image')}, with the same model, options and pixels.")

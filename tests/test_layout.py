@@ -1,6 +1,8 @@
 import ast
 import configparser
+import pkgutil
 import re
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -50,6 +52,20 @@ def test_no_module_imports_a_private_name_of_another_library():
     paths = ROOT.glob("keras_condnets*/**/*.py")
     found = {name for path in paths for name in map(".".join, imported_names(path)) if private.match(name)}
     assert found == set()
+
+
+def test_no_two_classes_share_a_name():
+    modules = (ast.parse(path.read_text("utf-8")) for path in ROOT.glob("keras_condnets*/**/*.py"))
+    names = Counter(node.name for module in modules for node in module.body if isinstance(node, ast.ClassDef))
+    assert [name for name, count in names.items() if count > 1] == []
+
+
+def test_the_scripts_import_only_names_that_exist():
+    scripts = [path for pattern in ("benchmarks/*.py", "docs/*.py", "tuning/*/*.py") for path in ROOT.glob(pattern)]
+    names = {".".join(parts) for path in scripts for parts in imported_names(path) if parts[0] == "keras_condnets"}
+    assert "keras_condnets.layers.NeighborhoodSimilarity" in names
+    for name in names:
+        pkgutil.resolve_name(name)
 
 
 def requirements(*texts):

@@ -23,11 +23,13 @@ Seed: TypeAlias = int | Sequence[int]
 
 _PLUS = np.array([[0, 1, 0], [1, 1, 1], [0, 1, 0]], bool)
 _CROSS = np.array([[1, 0, 1], [0, 1, 0], [1, 0, 1]], bool)
+# Enough for all of BSDS500, MNIST-m's own source, at nearly its full height. They take 150 MB.
+_MOST_PHOTOGRAPHS, _PHOTOGRAPH_SIDE = 500, 320
 
 
 def _grey(digits: Array) -> Array:
     if digits.ndim != 4:
-        raise InputError(f"Expected digits of shape (n, height, width, channels), got {digits.shape}.")
+        raise InputError(f"Expected digits of shape (n, height, width, channels). Received: {digits.shape}")
     return adapt_channels(digits, 1)
 
 
@@ -45,7 +47,7 @@ def mnist_m(digits: Array, photographs: Sequence[Array], seed: Seed = 0) -> Arra
         photograph = photographs[index]
         if photograph.shape[0] < height or photograph.shape[1] < width:
             found = f"{photograph.shape[1]} x {photograph.shape[0]}"
-            raise InputError(f"Expected photographs of at least {width} x {height}, got one of {found}.")
+            raise InputError(f"Expected photographs of at least {width} x {height}. Received: one of {found}")
         windows = sliding_window_view(photograph, (height, width, 3))[:, :, 0]
         top, left = random.integers(windows.shape[:2], size=((chosen == index).sum(), 2)).T
         patches[chosen == index] = windows[top, left]
@@ -75,10 +77,6 @@ def mnist_v(digits: Array, seed: Seed = 0) -> Array:
     foreground = _foreground(digits)
     noise = np.random.default_rng(seed).standard_normal(foreground.shape, np.float32)
     return np.asarray(np.rint(127.5 + noise * np.where(foreground, 64, 8)).clip(0, 255), np.uint8)
-
-
-# Enough for all of BSDS500, MNIST-m's own source, at nearly its full height. They take 150 MB.
-_MOST_PHOTOGRAPHS, _PHOTOGRAPH_SIDE = 500, 320
 
 
 class Appearance(BaseModel):

@@ -78,7 +78,7 @@ def assign_roles(columns: list[str], chosen: Mapping[str, str]) -> dict[str, str
         found = candidates(role, free)
         if found and (len(found) == 1 or found[0] == role or role in ("group", "source_image")):
             roles[role] = found[0]
-        elif found and role != "domain":  # No harm comes of having no domains, and `split` says how to choose.
+        elif found and role != "domain":  # Domains are optional. `split` asks for the column if it needs one.
             errors.append(f"Each of {', '.join(found)} could be the {role}. Choose with --column {role}={found[0]}.")
     if errors:
         raise InputError("\n".join(errors))

@@ -35,10 +35,13 @@ from keras_condnets.errors import InputError, unknown
 from keras_condnets.types import Array
 
 _SHOWN = 10
+T = TypeVar("T")
+_BATCH = 16
+_exists = os.path.exists  # `Path.exists` is several times slower, and raises on a name that no file could have.
 
 
 class Problems:
-    """Problems by kind. All are counted, and the first few of each kind are worded, so a million cost little.
+    """Problems by kind. All are counted, and the first few of each kind get a message, so a million cost little.
 
     Args:
         source: The manifest, folder or archive that the user named.
@@ -82,11 +85,6 @@ class Problems:
             if more := self._counts[kind] - len(lines):
                 report.append(f"  and {more:,} more")
         raise InputError("\n".join(report))
-
-
-T = TypeVar("T")
-_BATCH = 16
-_exists = os.path.exists  # `Path.exists` is several times slower, and raises on a name that no file could have.
 
 
 @dataclass(frozen=True)
@@ -185,7 +183,7 @@ def with_roles(table: pd.DataFrame, options: DataOptions) -> pd.DataFrame:
 def tidy(listing: Listing, options: DataOptions) -> Listing:
     """Keep the rows that `options` asks for, with `domain`, `split`, `group` and the numeric roles in standard form."""
     if options.appearance and not options.appearance.is_preprocessing:
-        # Or a report would count the changed images as a domain that the model has seen.
+        # Under the same name, a report would count the changed images as a domain that the model has seen.
         listing = replace(listing, name=f"{listing.name} ({options.appearance.kind})")
     table, problems = listing.table, listing.problems
     table = table.drop(columns=[role for role, name in options.columns.items() if not name and role in table])
@@ -197,9 +195,9 @@ def tidy(listing: Listing, options: DataOptions) -> Listing:
     table["domain"] = as_domains(table["domain"]) if (table["domain"] != "").any() else listing.name
     table = _chosen_rows(table, options)
 
-    strange = table["split"][~table["split"].isin(SPLITS)]
+    invalid = table["split"][~table["split"].isin(SPLITS)]
     kind = "Unknown splits (use train, validation or test, or ignore the column with --column split=)"
-    problems.add_rows(kind, strange.index, lambda row: repr(strange[row]))
+    problems.add_rows(kind, invalid.index, lambda row: repr(invalid[row]))
     if options.group_pattern:
         table["group"] = _groups_in_names(table["image"], re.compile(options.group_pattern), problems)
     for role in {"group", "source_image"} & set(table):

@@ -90,7 +90,7 @@ def _domains_named(dataset: Dataset, names: Iterable[str]) -> list[str]:
 
 
 def _leaks(dataset: Dataset, sides: Array) -> Iterator[tuple[str, Array, bool]]:
-    """For each kind of leak into a later split: its wording, the leaking rows, and whether to leave them out."""
+    """For each kind of leak into a later split: its description, the leaking rows, and whether to leave them out."""
     if sides.min(initial=_TEST) == sides.max(initial=_TRAIN):
         return
     yield "duplicate an image of another split", outranked(dataset.copies(), sides), True
@@ -103,7 +103,7 @@ def _leaks(dataset: Dataset, sides: Array) -> Iterator[tuple[str, Array, bool]]:
 
 
 def _draw_validation(pool: Dataset, share: float, random: np.random.Generator) -> tuple[Array, Array, str]:
-    """Which rows become validation, which are left out for touching those, and the words for how it was done."""
+    """Which rows become validation, which are left out for touching those, and a description of the draw."""
     table, tiles = pool.table, Tiles(pool.footprints())
     ties = {_KEPT_WHOLE[role]: same_code(codes) for role, codes in group_codes(table).items()}
     ties["duplicate images"] = same_code(pool.copies())

@@ -13,6 +13,15 @@ from keras_condnets.types import Array
 from keras_condnets.zoo.cards import Scores
 
 _NAMES = {"auc": "AUC", "iou": "IoU", "dice": "Dice", "f_score": "F-score"}
+FORMAT = 2
+USES = {
+    "trained": "that the model was trained on",
+    "validated": "that the model was validated on",
+    "same_group": "from the same group as a training image",
+    "adapted": "that the model was adapted to",
+}
+ENOUGH_UNITS = 20
+_UNNAMED = "The data names none, so it is one domain, under its own name. --column domain=NAME chooses a column."
 
 
 def words(metric: str) -> str:
@@ -36,15 +45,6 @@ def span(interval: Sequence[float] | None, number: Callable[[float], str] = perc
     return " to ".join(map(number, interval or ()))
 
 
-FORMAT = 2
-USES = {
-    "trained": "that the model was trained on",
-    "validated": "that the model was validated on",
-    "same_group": "from the same group as a training image",
-    "adapted": "that the model was adapted to",
-}
-
-
 def listed_uses(counts: Mapping[str, int]) -> str:
     return " and ".join(f"{counted(count, 'image')} {USES[use]}" for use, count in counts.items() if count)
 
@@ -66,7 +66,7 @@ class DomainSummary(Summary):
 
 
 class Gap(TypedDict):
-    """The card's validation score, minus the score of all rows from unseen domains. The first is taken as exact."""
+    """The card's validation score, minus the score of all rows from unseen domains. The former counts as exact."""
 
     value: float
     interval: Interval
@@ -100,10 +100,10 @@ class ModelRecord(TypedDict):
     validation: Scores | None
 
 
-class DataRecord(TypedDict):
+class ScoredData(TypedDict):
     name: str
     fingerprint: str
-    """Of the rows that were scored."""
+    """A digest of the rows that were scored."""
     split: str
     rule: str
     left_out: dict[str, int]
@@ -126,7 +126,7 @@ class Report(TypedDict):
     task: str
     metric: str
     model: ModelRecord
-    data: DataRecord
+    data: ScoredData
     warnings: list[str]
     pooled: Summary
     domains: dict[str, DomainSummary]
@@ -159,10 +159,6 @@ def class_summaries(confusion: Array | None, names: tuple[str, ...]) -> dict[str
 def calibration_bins(reliability: Array | None) -> list[CalibrationBin]:
     rows = [] if reliability is None else reliability.T.tolist()
     return [{"count": int(n), "confidence": sure / n, "accuracy": right / n} for n, sure, right in rows if n]
-
-
-ENOUGH_UNITS = 20
-_UNNAMED = "The data names none, so it is one domain, under its own name. --column domain=NAME chooses a column."
 
 
 def notes(report: Report) -> dict[str, str]:

@@ -17,6 +17,15 @@ from keras_condnets.tasks.task import Tally, Task, rows_of, stack
 from keras_condnets.types import Array, Size
 from keras_condnets.zoo.cards import Scores
 
+Interval: TypeAlias = list[float] | None
+Scorer: TypeAlias = Callable[[Array], Iterator[Scores]]
+"""Takes `(resamples, examples)`, how often each example was drawn, and gives the scores of each resample."""
+
+LEVEL = 0.95
+FEWEST_UNITS = 5
+"""With fewer, an interval would look precise and mean little."""
+_WEIGHTS_AT_ONCE = 2**21
+
 
 def dataset_stats(
     predictor: Predictor,
@@ -42,16 +51,6 @@ def scores_by_domain(task: Task, stats: Tally, domains: Sequence[str]) -> dict[s
     """Each domain's scores, in the order in which the domains first appear."""
     names = np.asarray(domains)
     return {str(name): task.scores(rows_of(stats, names == name)) for name in dict.fromkeys(domains)}
-
-
-Interval: TypeAlias = list[float] | None
-Scorer: TypeAlias = Callable[[Array], Iterator[Scores]]
-"""Takes `(resamples, examples)`, how often each example was drawn, and gives the scores of each resample."""
-
-LEVEL = 0.95
-FEWEST_UNITS = 5
-"""With fewer, an interval would look precise and mean little."""
-_WEIGHTS_AT_ONCE = 2**21
 
 
 def resampling_units(dataset: Dataset) -> tuple[Array, str]:

@@ -9,7 +9,7 @@ from PIL import Image
 
 from keras_condnets.evaluation.report import percent, words
 from keras_condnets.evaluation.scoring import Scorer
-from keras_condnets.inference.writers.overlays import class_color, overlay
+from keras_condnets.inference.overlays import class_color, overlay
 from keras_condnets.tasks import Classification, Tally, Task, metrics
 from keras_condnets.tasks.task import stack
 from keras_condnets.types import Array, Size
@@ -109,7 +109,7 @@ class DenseView(View):
         """How many pixels or points each example has wrong."""
 
     def worst_first(self, stats: Tally) -> Array:
-        # On its own, a speck on an empty image scores as badly as can be. So each is scored with an average image.
+        # Alone, one false pixel in an empty image would score 0. So each image is pooled with an average one.
         average = {key: values.mean(axis=0) for key, values in stats.items()}
         wrong = np.flatnonzero(self.mistakes(stats))
         pairs = ({key: np.stack([stats[key][row], average[key]]) for key in stats} for row in wrong)

@@ -1,8 +1,7 @@
 """Running a model on the user's images, whatever their size."""
 
 from keras_condnets.inference.network import Network
-from keras_condnets.inference.predicting import predict
-from keras_condnets.inference.prediction import FailedImagesError, Prediction
+from keras_condnets.inference.predicting import FailedImagesError, Prediction, predict
 from keras_condnets.inference.predictor import Predictor
 
 __all__ = ["FailedImagesError", "Network", "Prediction", "Predictor", "predict"]

@@ -26,7 +26,7 @@ UNREADABLE = frozenset({".dcm", ".dicom", ".nii", ".jp2", ".heic", ".avif", ".cz
 """Images that cannot be read here. In a folder they fail like any bad file, so that none is skipped unnoticed."""
 TABLE = "predictions"
 EXTRAS = ("overlay", "probabilities")
-"""Results named `<name>.<extra>.<suffix>`, which another image's name must not lead to."""
+"""These results are named `<name>.<extra>.<suffix>`, so no other image may get the name `<name>.<extra>`."""
 
 
 @dataclass(frozen=True, eq=False)

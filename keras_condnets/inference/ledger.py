@@ -6,7 +6,7 @@ The ledger is what lets a job carry on, and what tells our own untouched results
 import hashlib
 import json
 import os
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from itertools import count
@@ -14,8 +14,8 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from keras_condnets import __version__
+from keras_condnets.data import ReadOptions
 from keras_condnets.errors import InputError
-from keras_condnets.layers import Description
 from keras_condnets.storage import locked, parse_record, refuse_to_overwrite, sha256, writing
 
 FORMAT = 2
@@ -44,23 +44,16 @@ class Entry:
     """The version that wrote it. Another may read the input differently, so it predicts again."""
 
 
-def job_settings(
-    fingerprint: str,
-    description: Description,
-    channels: int,
-    pixel_size: float | None,
-    bands: Sequence[int] | None,
-    value_range: tuple[float, float] | None,
-    flips: bool,
-    patches: bool | None,
-) -> str:
+def job_settings(fingerprint: str, reading: ReadOptions, flips: bool, patches: bool | None) -> str:
     """A digest of a model and of `predict`'s options. The text is fixed, since the ledgers of all releases hold it."""
-    reading = f"channels={channels}, pixel_size={pixel_size}, bands={tuple(bands or description.bands or ())}"
-    reading += f", value_range={value_range}, trained_range={description.value_range}"
-    return hashlib.sha256(f"('0.1.0', {fingerprint!r}, Reading({reading}), {flips}, {patches})".encode()).hexdigest()
+    shown = f"channels={reading.channels}, pixel_size={reading.pixel_size}, bands={reading.bands or ()}"
+    shown += f", value_range={reading.value_range}, trained_range={reading.trained_range}"
+    return hashlib.sha256(f"('0.1.0', {fingerprint!r}, Reading({shown}), {flips}, {patches})".encode()).hexdigest()
 
 
 class Folder:
+    """The output folder of one `predict` job, whose model and options have the digest `settings`."""
+
     def __init__(self, root: Path, settings: str, overwrite: bool) -> None:
         self.root, self.settings, self.overwrite = root, settings, overwrite
         self._ledger, self._drafts = root / HIDDEN / "ledger.jsonl", root / HIDDEN / "drafts"
@@ -83,7 +76,7 @@ class Folder:
 
     @contextmanager
     def claimed(self, inputs: Mapping[str, Collection[str]]) -> Iterator[None]:
-        """Keep other jobs out, once it is sure that no result which `inputs` names belongs to another job."""
+        """Lock the folder, and raise if another job made one of the results. `inputs` has each result's input keys."""
         lock = locked(self._ledger.with_name("lock"), self.root, "job")
         with lock, writing(self.root), self._ledger.open("a", encoding="utf-8") as self._log:
             self._load()
@@ -132,7 +125,7 @@ class Folder:
         for name, _ in before.files.values() if before else ():
             if name not in names and name.casefold() not in self._inputs and self._is_untouched(name):
                 (self.root / name).unlink()
-        # The line goes first. A job killed in between leaves an entry that lacks a file, never an unknown file.
+        # The ledger is written first. A job killed in between leaves an entry that lacks a file, never an unknown file.
         entry = replace(entry, files=files, release=__version__)
         self._log.write("\n" + json.dumps({"format": FORMAT, **vars(entry)}))
         self._log.flush()
@@ -182,9 +175,8 @@ class Folder:
         return (self.root / name).is_file() and sha256(self.root / name) == digest
 
     def _is_untouched(self, name: str) -> bool:
-        return (
-            (self.root / name).is_file() and name in self._written and sha256(self.root / name) in self._written[name]
-        )
+        path = self.root / name
+        return path.is_file() and name in self._written and sha256(path) in self._written[name]
 
     def _load(self) -> None:
         for line in self._ledger.read_bytes().splitlines() if self._ledger.is_file() else ():

@@ -114,7 +114,7 @@ def bytes_per_pixel(network: Network) -> float:
 def fingerprint(network: Network) -> str:
     """A digest that changes with the model: of its description, its weights and its output for a fixed image.
 
-    The output stands for the graph, whatever the names in it. A `Network` may vouch for its weights in `fingerprint`.
+    The output identifies the graph, whatever its layers are called. A `Network` may add its own `fingerprint`.
     """
     side = network.description.input_size or 64
     probe = np.random.default_rng(0).uniform(0, 255, (1, side, side, network.channels)).astype(np.float32)

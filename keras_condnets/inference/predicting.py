@@ -1,12 +1,12 @@
-"""`predict`: images go through reading, the model and writing, and a bad file costs only its own result."""
+"""`predict` and what it returns. A file that cannot be read does not stop the other images."""
 
 import sys
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
-from itertools import takewhile
+from itertools import compress, takewhile
 from pathlib import Path
 from typing import Any
 
@@ -20,15 +20,12 @@ from keras_condnets.data.dataset import digest
 from keras_condnets.data.images.raster import small_block_cache
 from keras_condnets.data.images.stored import ArrayImage
 from keras_condnets.errors import InputError, as_path, naming
+from keras_condnets.inference import formats
 from keras_condnets.inference.inputs import TABLE, Inputs, Item, is_single, list_items
 from keras_condnets.inference.ledger import Entry, Folder, job_settings
 from keras_condnets.inference.network import Network, assumptions, fingerprint
-from keras_condnets.inference.prediction import FailedImagesError, Prediction
-from keras_condnets.inference.predictor import Predictor, Step, Steps, run_overlapped, then
-from keras_condnets.inference.writers import formats
-from keras_condnets.inference.writers.base import LabelWriter, Writer
-from keras_condnets.inference.writers.dense import MaskWriter, PointsWriter
-from keras_condnets.inference.writers.patch_map import PatchMapWriter, needs_map
+from keras_condnets.inference.predictor import InferenceStep, Predictor, Steps, run_overlapped, then
+from keras_condnets.inference.writers import LabelWriter, MaskWriter, PatchMapWriter, PointsWriter, Writer, needs_map
 from keras_condnets.layers.sensor import ValueRange
 from keras_condnets.storage import sha256
 from keras_condnets.tasks.task import require_probabilities
@@ -37,9 +34,72 @@ from keras_condnets.types import Array, PathLike
 WRITERS: dict[str, type[Writer]] = {"label": LabelWriter, "mask": MaskWriter, "points": PointsWriter}
 """By `Task.output`."""
 SAMPLING = 7
-"""Every so many rows and columns of a map are checked for being probabilities. All would slow a small model."""
+"""The stride at which a map is checked for being probabilities. Checking every pixel would slow a small model."""
 SIDECARS = (".aux.xml", ".msk")
 WORLD_FILES = (".tfw", ".tifw", ".wld")
+
+
+@dataclass(frozen=True, eq=False)
+class Prediction:
+    """The prediction for one image. Where it was written to files, arrays are read from them when asked for.
+
+    Attributes:
+        name: What its files are called in the output folder, without their suffixes.
+        path: The image's file, or None for an array.
+        page: Which page of a TIFF stack it is, counted from 0.
+        class_names: The classes, in the order of `probabilities` and of the values in `mask`.
+        files: Its files, by kind: "mask", "points", "probabilities", "patches", "overlay", "geojson".
+        kept: Whether an earlier run had already made this very result.
+        label: A classifier's class for the image. None for a map of patches.
+        probability: That class's probability.
+        patch_size: For a map of patches, the height and width of one, in the image's pixels.
+    """
+
+    name: str
+    path: Path | None
+    page: int | None
+    class_names: tuple[str, ...]
+    files: Mapping[str, Path]
+    kept: bool = False
+    label: str | None = None
+    probability: float | None = None
+    patch_size: tuple[float, float] | None = None
+    _arrays: Mapping[str, Any] = field(default_factory=dict, repr=False)
+
+    @property
+    def probabilities(self) -> Array:
+        """`(classes,)` for a label, `(rows, columns, classes)` for patches, or `(height, width, classes)`.
+
+        Nodata and skipped patches are NaN. A dense model's are kept only with `probabilities=True`.
+        """
+        return self._array("probabilities", formats.read_bands, "Pass probabilities=True to keep them.")
+
+    @property
+    def mask(self) -> Array:
+        """`(height, width)` class indices at the image's size, with 255 for nodata."""
+        return self._array("mask", formats.read_mask, "Only a segmentation model gives one.")
+
+    @property
+    def points(self) -> Array:
+        """`(n, 3)` rows of x, y and score. The centre of the image's top left pixel is (0, 0)."""
+        return self._array("points", formats.read_points, "Only a detection model gives them.")
+
+    def _array(self, kind: str, read: Callable[[Path], Array], advice: str) -> Array:
+        if kind in self._arrays:
+            return np.asarray(self._arrays[kind])
+        if kind not in self.files:
+            raise AttributeError(f"This result has no {kind}. {advice}")
+        return read(self.files[kind])
+
+
+class FailedImagesError(InputError):
+    """Some images could not be done. `results` holds the others, and `failures` a message for each of these."""
+
+    def __init__(self, results: list[Prediction], failures: list[str]) -> None:
+        total = len(results) + len(failures)
+        heading = [f"{len(failures):,} of {total:,} images failed:"] if total > 1 else []
+        super().__init__("\n  ".join([*heading, *failures]))
+        self.results, self.failures = results, failures
 
 
 @dataclass
@@ -52,7 +112,7 @@ class PredictionJob:
     patches: bool | None
     folder: Folder | None
     advance: Callable[[float], None]
-    """Told how much of an image has just been done."""
+    """Called with the fraction of an image that has just been completed."""
     results: dict[Item, Prediction] = field(default_factory=dict, init=False)
     failures: dict[Item, str] = field(default_factory=dict, init=False)
     leftovers: list[Path] = field(default_factory=list, init=False)
@@ -99,7 +159,7 @@ class PredictionJob:
             self.failures.setdefault(item, message)
             self._unfinished.close()
 
-        def finish(step: Step, outputs: list[Array]) -> None:
+        def finish(step: InferenceStep, outputs: list[Array]) -> None:
             is_finite = all(np.isfinite(output.sum()) for output in outputs)
             for output in outputs if is_finite else ():  # The model's fault, so it ends the job.
                 sample = output[::SAMPLING, ::SAMPLING] if output.ndim == 3 else output
@@ -144,7 +204,7 @@ class PredictionJob:
             return PatchMapWriter
         return WRITERS[task.output]
 
-    def _counted(self, step: Step, pixels: int, outputs: list[Array]) -> None:
+    def _counted(self, step: InferenceStep, pixels: int, outputs: list[Array]) -> None:
         step.finish(outputs)
         if step.pixels:
             self.advance(step.pixels / pixels)
@@ -173,7 +233,7 @@ class PredictionJob:
 
 
 def _content(path: Path) -> str:
-    """Digests of a file and, for a TIFF, of the files beside it from which GDAL takes its place and its nodata."""
+    """Digests of a file and, for a TIFF, of the files beside it from which GDAL reads its georeference and nodata."""
     beside = []
     if path.suffix.lower() in (".tif", ".tiff"):
         beside = [*(Path(f"{path}{suffix}") for suffix in SIDECARS), *map(path.with_suffix, WORLD_FILES)]
@@ -181,7 +241,7 @@ def _content(path: Path) -> str:
 
 
 def _array_content(image: ArrayImage, reading: ReadOptions) -> str:
-    """The range stands for the rest of its batch."""
+    """A digest of an array, with its value range, which may depend on the other images of its batch."""
     code = digest(np.ma.getdata(image.array), np.asarray(np.ma.getmask(image.array)))
     return f"{code:x} {image.dtype} {ImageSource(image, reading).value_range}"
 
@@ -234,7 +294,7 @@ def predict(
         FailedImagesError: At the end, if some images could not be done. The others are written, and in its `results`.
     """
     metres = None if pixel_size is None else data.parse_pixel_size(pixel_size)
-    wishes = {"probabilities": probabilities, "overlay": overlay, "geojson": geojson}
+    extras = list(compress(("probabilities", "overlay", "geojson"), (probabilities, overlay, geojson)))
     if out is None and (overlay or geojson):
         raise InputError("`overlay` and `geojson` are files. Pass `out` to say where they go.")
     predictor = Predictor(model, tile, flips)
@@ -248,19 +308,15 @@ def predict(
 
     folder = None
     if out is not None:
-        options = predictor.channels, metres, reading.bands, reading.value_range, flips, patches
-        folder = Folder(
-            as_path("out", out), job_settings(fingerprint(predictor.network), description, *options), overwrite
-        )
+        settings = job_settings(fingerprint(predictor.network), reading, flips, patches)
+        folder = Folder(as_path("out", out), settings, overwrite)
     listed = list_items(inputs, folder.holds_result if folder else lambda _: False)
     items = list(dict.fromkeys(listed))
 
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
     bar = Progress(*columns, console=Console(stderr=True), transient=True, disable=not verbose, refresh_per_second=2)
     advance = partial(bar.advance, bar.add_task("predicting", total=len(items)))
-    job = PredictionJob(
-        predictor, reading, [kind for kind, wanted in wishes.items() if wanted], patches, folder, advance
-    )
+    job = PredictionJob(predictor, reading, extras, patches, folder, advance)
     with bar, small_block_cache():
         job.run(items)
     notes = [*assumptions(predictor.network), *sorted(predictor.warnings)]

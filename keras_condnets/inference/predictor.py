@@ -32,45 +32,34 @@ from keras_condnets.types import Array, Size
 
 BATCH_PIXELS = 2**18
 LEAST_PIXELS = 2**10
-"""What the smallest step counts for, which bounds the length of a group."""
+"""Every step counts as at least this many pixels, which limits the number of steps in a group."""
 
 
-class Step(NamedTuple):
+class InferenceStep(NamedTuple):
     """Images for the model, and what to do with its outputs. Steps are finished in order, all in one thread."""
 
     images: Sequence[Array]
-    finish: Callable[[list[Array]], None]
+    finish: Callable[[list[Array]], object]
     pixels: int = 0
-    """Of the input, that are done after this step."""
+    """How many of the input's pixels this step completes, for the progress bar."""
 
 
-Steps: TypeAlias = Generator[Step, None, None]
+Steps: TypeAlias = Generator[InferenceStep, None, None]
 
 
-def then(action: Callable[[], object], pixels: int = 0) -> Step:
+def then(action: Callable[[], object], pixels: int = 0) -> InferenceStep:
     """A step with no model input, which runs after the steps before it."""
-
-    def finish(_: list[Array]) -> None:
-        action()
-
-    return Step((), finish, pixels)
-
-
-def run(network: Network, steps: Iterable[Step]) -> Iterator[None]:
-    """Finish the steps in this thread, pausing after each group of them."""
-    for group in _grouped(steps):
-        _finish(group, _outputs(network, group))
-        yield
+    return InferenceStep((), lambda _: action(), pixels)
 
 
 def run_overlapped(network: Network, steps: Steps) -> None:
     """Finish the steps in this thread, while a second runs the model on the next ones and a third reads ahead."""
 
-    def read() -> Generator[list[Step], None, None]:
+    def read() -> Generator[list[InferenceStep], None, None]:
         with closing(steps):
             yield from _grouped(steps)
 
-    def compute() -> Generator[tuple[list[Step], list[Array]], None, None]:
+    def compute() -> Generator[tuple[list[InferenceStep], list[Array]], None, None]:
         with closing(prefetch(read())) as groups:
             for group in groups:
                 yield group, _outputs(network, group)
@@ -80,7 +69,7 @@ def run_overlapped(network: Network, steps: Steps) -> None:
             _finish(group, outputs)
 
 
-def _grouped(steps: Iterable[Step]) -> Iterator[list[Step]]:
+def _grouped(steps: Iterable[InferenceStep]) -> Iterator[list[InferenceStep]]:
     group, pixels = [], 0
     for step in steps:
         group.append(step)
@@ -92,7 +81,7 @@ def _grouped(steps: Iterable[Step]) -> Iterator[list[Step]]:
         yield group
 
 
-def _outputs(network: Network, group: list[Step]) -> list[Array]:
+def _outputs(network: Network, group: list[InferenceStep]) -> list[Array]:
     """The output for each image of a group. Those of one shape share a batch: padding would change the prediction."""
     images = [image for step in group for image in step.images]
     by_shape: dict[tuple[int, ...], list[int]] = {}
@@ -106,7 +95,7 @@ def _outputs(network: Network, group: list[Step]) -> list[Array]:
     return [outputs[i] for i in range(len(images))]
 
 
-def _finish(group: list[Step], outputs: list[Array]) -> None:
+def _finish(group: list[InferenceStep], outputs: list[Array]) -> None:
     remaining = iter(outputs)
     for step in group:
         step.finish([next(remaining) for _ in step.images])
@@ -154,12 +143,13 @@ class Predictor:
         """The output at working scale for each open image, or HWC pixels in 0..255 and their metres per pixel."""
         done: deque[Array] = deque()
         steps = (step for image in images for step in self._steps(image, done.append))
-        for _ in run(self.network, steps):
+        for group in _grouped(steps):
+            _finish(group, _outputs(self.network, group))
             while done:
                 yield done.popleft()
 
     def notice(self, source: ImageSource) -> None:
-        """Add to `warnings` what is known of the image that may spoil the prediction."""
+        """Add to `warnings` if the image's scale or value range may not be the one that the model was trained on."""
         known = self.task.description
         if known.pixel_size and not known.image_size and not source.pixel_size:
             self.warnings.add(
@@ -173,16 +163,16 @@ class Predictor:
                 "range of their own. If they are from the same sensor, give that value range."
             )
 
-    def classify(self, images: Iterable[Array], take: Callable[[Array], None]) -> Step:
+    def classify(self, images: Iterable[Array], take: Callable[[Array], None]) -> InferenceStep:
         """The step that hands `take` a classifier's `(images, classes)` probabilities."""
         views = [np.flip(image, flip) if flip else image for image in images for flip in self._flips]
 
         def finish(outputs: list[Array]) -> None:
             take(np.reshape(outputs, (-1, len(self._flips), self.task.classes)).mean(axis=1))
 
-        return Step(views, finish)
+        return InferenceStep(views, finish)
 
-    def scan(self, read: Reader, size: Size, wanted: Window, take: Callable[[Array], None]) -> Step:
+    def scan(self, read: Reader, size: Size, wanted: Window, take: Callable[[Array], None]) -> InferenceStep:
         """The step that hands `take` a dense model's probabilities in `wanted`, of an image at working scale.
 
         Where `read` gives NaN for nodata, so do the probabilities.
@@ -194,7 +184,7 @@ class Predictor:
             missing = np.isnan(pixels[within(wanted, seen)][..., :1])
             if missing.all():
                 nothing = np.broadcast_to(np.float32(np.nan), (*size_of(wanted), self.task.classes))
-                return Step((), lambda _: take(nothing))
+                return InferenceStep((), lambda _: take(nothing))
             if (wider := grown(seen, FILL_MARGIN, size)) != seen:
                 pixels, seen = read(wider), wider
             pixels = fill_nodata(pixels)
@@ -203,9 +193,11 @@ class Predictor:
             joined = self.tiling.join(cuts, outputs, wanted)
             take(joined if missing is None else np.where(missing, np.float32(np.nan), joined))
 
-        return Step([np.flip(pixels[within(window, seen)], flip) for window, flip in cuts], finish)
+        return InferenceStep([np.flip(pixels[within(window, seen)], flip) for window, flip in cuts], finish)
 
-    def _steps(self, image: ImageSource | tuple[Array, float | None], take: Callable[[Array], None]) -> Iterator[Step]:
+    def _steps(
+        self, image: ImageSource | tuple[Array, float | None], take: Callable[[Array], None]
+    ) -> Iterator[InferenceStep]:
         self.notice(source := image if isinstance(image, ImageSource) else from_pixels(*image))
         if not self.task.dense:
             yield self.classify([working_image(self.task, source)], lambda rows: take(rows[0]))

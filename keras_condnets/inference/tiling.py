@@ -121,7 +121,7 @@ def choose_tiling(description: Description, tile: int | None, flips: Sequence[Fl
         tile = uncut = _round_up(tile, description.grid)
     else:
         roomy, utmost = (int(math.sqrt(times * MEMORY / bytes_per_pixel)) - 2 * halo for times in (1, 2))
-        # Below two halos most of the work is overlap, which is worth twice the memory. Past 16 little of it is left.
+        # A tile under two halos is mostly overlap, so it may take twice the memory. One over 16 gains little.
         tile = min(max(roomy, min(2 * halo, utmost), BLOCK), max(1024, 16 * halo))
         tile = _round_up(tile // (BLOCK // 2) * (BLOCK // 2), description.grid)
         uncut = tile + 2 * halo

@@ -3,7 +3,7 @@
 import base64
 import re
 from numbers import Real
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 from urllib.parse import unquote
 
 import grpc
@@ -18,7 +18,7 @@ from keras_condnets.types import Array
 MAX_TIMEOUT = 86_400
 _MODEL = r"(?P<name>[^/:]+)(?:/versions/(?P<version>[0-9]{1,18})|/labels/(?P<label>[^/:]+))?"
 _URL = re.compile(
-    rf"(?:(?P<rest>https?)|(?P<grpc>grpcs?))://(?P<host>[^/]+)"
+    rf"(?P<scheme>(?P<rest>https?)|grpcs?)://(?P<host>[^/]+)"
     rf"(?P<path>(?(rest)(?:/.*)?/v1/models|(?:/v1/models)?)/{_MODEL})(?::predict)?/?",
     re.IGNORECASE,
 )
@@ -44,13 +44,12 @@ def connect(url: str, timeout: float = 60.0) -> "Client":
     """
     require_type("url", url, str, "text")
     require_type("timeout", timeout, Real, "a number of seconds")
-    if not (match := _URL.fullmatch(url.strip())):
+    if not (address := _URL.fullmatch(url.strip())):
         raise InputError(f"Expected http://HOST:8501/v1/models/NAME or grpc://HOST:8500/NAME. Received: {url}")
     if isinstance(timeout, bool) or not 0 < timeout <= MAX_TIMEOUT:
         raise InputError(f"`timeout` must be positive, and at most {MAX_TIMEOUT:,} seconds. Received: {timeout}")
-    address = Address((match["rest"] or match["grpc"]).lower(), *match.group(*Address._fields[1:]))
-    place = f"{address.scheme}://{address.host.rpartition('@')[2]}{address.path}"
-    return Client((Rest if match["rest"] else Grpc)(address, float(timeout)), place)
+    shown = f"{address['scheme'].lower()}://{address['host'].rpartition('@')[2]}{address['path']}"
+    return Client((Rest if address["rest"] else Grpc)(address, float(timeout)), shown)
 
 
 class Client:
@@ -113,21 +112,11 @@ class Client:
             raise InputError(f"{self.url}: {error}{foreign}") from error
 
 
-class Address(NamedTuple):
-    scheme: str
-    host: str
-    path: str
-    """The model's REST path, with any prefix that a proxy adds."""
-    name: str
-    version: str | None
-    label: str | None
-
-
 class Rest:
     """Sends one string to a signature, and returns one string for each output. So does `Grpc`."""
 
-    def __init__(self, address: Address, timeout: float) -> None:
-        self.url, self.timeout = f"{address.scheme}://{address.host}{address.path}:predict", timeout
+    def __init__(self, address: re.Match[str], timeout: float) -> None:
+        self.url, self.timeout = f"{address['scheme'].lower()}://{address['host']}{address['path']}:predict", timeout
         self.session = requests.Session()
 
     def __call__(self, signature: str, content: bytes) -> dict[str, bytes]:
@@ -159,12 +148,12 @@ def _as_bytes(value: Any) -> bytes:
 
 
 class Grpc:
-    def __init__(self, address: Address, timeout: float) -> None:
+    def __init__(self, address: re.Match[str], timeout: float) -> None:
         options = [("grpc.max_receive_message_length", -1)]  # The default of 4 MB is less than one large tile.
-        if address.scheme == "grpcs":
-            self.channel = grpc.secure_channel(address.host, grpc.ssl_channel_credentials(), options)
+        if address["scheme"].lower() == "grpcs":
+            self.channel = grpc.secure_channel(address["host"], grpc.ssl_channel_credentials(), options)
         else:
-            self.channel = grpc.insecure_channel(address.host, options)
+            self.channel = grpc.insecure_channel(address["host"], options)
         self.predict = self.channel.unary_unary(
             "/tensorflow.serving.PredictionService/Predict",
             protocol.PredictRequest.SerializeToString,
@@ -172,9 +161,9 @@ class Grpc:
         )
         self.timeout = timeout
         self.model_spec = {
-            "name": unquote(address.name),
-            "version": address.version and {"value": int(address.version)},
-            "version_label": address.label and unquote(address.label),
+            "name": unquote(address["name"]),
+            "version": address["version"] and {"value": int(address["version"])},
+            "version_label": address["label"] and unquote(address["label"]),
         }
 
     def __call__(self, signature: str, content: bytes) -> dict[str, bytes]:

@@ -1,6 +1,6 @@
-"""Decoding an image file inside the graph, to the pixels that `data.read_image` gives.
+"""Inside the graph: refusing a bad request, and decoding an image file to the pixels that `data.read_image` gives.
 
-`tf.io.decode_image` does not: it takes a coarser JPEG transform, keeps 8 of 16 bits, ignores a BMP's palette and
+`tf.io.decode_image` gives others: it takes a coarser JPEG transform, keeps 8 of 16 bits, ignores a BMP's palette and
 masks and a photograph's orientation, and allocates whatever size a header claims.
 """
 
@@ -14,9 +14,10 @@ from keras_condnets.data.images.source import SURVEYED_PIXELS
 from keras_condnets.data.images.stored import MIRRORED, TRANSPOSED
 from keras_condnets.layers.sensor import SENSOR_BITS, Sensor
 from keras_condnets.serving.protocol import Manifest
-from keras_condnets.serving.refusals import only_if, within_limit
 from keras_condnets.types import Tensor
 
+MAX_SIDE = 2**16 - 1
+"""Padding and resizing cost far more than its pixels for an image that is one long line."""
 EXIF_BYTES = 2**17
 """Bytes from the start of a JPEG within which its EXIF block ends. The block itself has at most 2**16."""
 ORIENTATION_TAG = 0x0112
@@ -25,6 +26,26 @@ _OTHER_FORMAT = (
     "Expected a PNG, a JPEG or an uncompressed BMP of 8, 24 or 32 bits. "
     "keras-condnets predict reads TIFF and other formats, and sends their pixels."
 )
+
+
+def only_if(condition: Tensor, value: Tensor, message: str, *numbers: Tensor) -> Tensor:
+    """`value` if `condition` holds. Otherwise the server replies with `message`, whose `{}`s are the `numbers`.
+
+    Whatever uses the result waits for the check, which a bare assertion does not ensure.
+    """
+    with tf.control_dependencies([tf.Assert(condition, [tf.strings.format(message, numbers)])]):
+        return tf.identity(value)
+
+
+def within_limit(value: Tensor, height: Tensor, width: Tensor, max_pixels: int) -> Tensor:
+    """`value`, if an image of this size has at least one pixel and at most `max_pixels`."""
+    sides = tf.stack([tf.cast(side, "float64") for side in (height, width)])
+    message = (
+        f"The image has {{}} x {{}} pixels. This model takes 1 to {max_pixels:,}, and {MAX_SIDE:,} along a side. "
+        "Send it in tiles, as keras-condnets predict does, or export with a higher max_pixels."
+    )
+    fits = tf.reduce_all((sides > 0) & (sides <= MAX_SIDE)) & (tf.reduce_prod(sides) <= max_pixels)
+    return only_if(fits, value, message, width, height)
 
 
 def reads_files(manifest: Manifest) -> bool:
@@ -121,12 +142,9 @@ def _deep_range(samples: Tensor, sensors: Sequence[Sensor]) -> tuple[Tensor, Ten
     black, white = tf.constant(0.0), own
     for sensor in reversed(sensors):
         width = sensor.white - sensor.black
-        within = (low >= sensor.black - intensity.TOLERANCE * width) & (
-            high <= sensor.white + intensity.TOLERANCE * width
-        )
-        fits = within & (
-            (own >= min(sensor.darkest, intensity.DARKEST * width)) | ((own == 255) & (not sensor.floating))
-        )
+        slack = intensity.TOLERANCE * width
+        is_bright = (own >= min(sensor.darkest, intensity.DARKEST * width)) | ((own == 255) & (not sensor.floating))
+        fits = (low >= sensor.black - slack) & (high <= sensor.white + slack) & is_bright
         black, white = tf.where(fits, float(sensor.black), black), tf.where(fits, float(sensor.white), white)
     return black, white
 
@@ -154,7 +172,7 @@ def _extent(samples: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     fill = tf.where(is_apart & tf.reduce_any(most == list(intensity.FILL_VALUES)), most, -1)
     counts = tf.where(levels == fill, 0, counts)
     low, high = trimmed(counts, strays)
-    # The zeros that complete the last blocks keep those from counting.
+    # Incomplete blocks at the edges are padded with zeros, so that they cannot raise `high`.
     padding = [(0, -tf.shape(samples)[0] % solid), (0, -width % solid), (0, 0)]
     measured = tf.pad(tf.where(samples == _as_float(fill), 0.0, samples), padding)
     high = tf.maximum(high, tf.cast(-tf.reduce_min(tf.nn.max_pool2d(-measured[None], solid, solid, "VALID")), "int32"))

@@ -19,19 +19,19 @@ from keras_condnets.models.adapt import taking_pixels
 from keras_condnets.models.graph import in_float32
 from keras_condnets.serving import saved_model
 from keras_condnets.serving.converters import LiteRT, Onnx
-from keras_condnets.serving.model_card import README, render_card
 from keras_condnets.serving.protocol import Manifest
+from keras_condnets.serving.publishing import README, render_card
 from keras_condnets.serving.signatures import RAGGED
 from keras_condnets.serving.verify import sample_requests
-from keras_condnets.storage import model_fingerprint, refuse_to_overwrite, write_json, write_text
+from keras_condnets.storage import SCRATCH, model_fingerprint, refuse_to_overwrite, write_json, write_text
 from keras_condnets.tasks import TASKS, task_of
 from keras_condnets.types import PathLike
 from keras_condnets.zoo.cards import CARD
 
 MAX_PIXELS = 2**26
-"""For a model that brings every image to a size of its own: memory goes to decoding."""
+"""The limit for a model that resizes every image, where decoding takes most of the memory."""
 MAX_NETWORK_PIXELS = 2**23
-"""For an image that goes through the network as it is, where each pixel takes hundreds of bytes."""
+"""The limit for an image that goes through the network at full size, where each pixel takes hundreds of bytes."""
 MANIFEST = f"{saved_model.EXTRAS}/manifest.json"
 
 MODELS_CONFIG, BATCHING_CONFIG, MOUNT = "models.config", "batching.config", "/models"
@@ -56,15 +56,15 @@ WHOLE_REQUESTS = "max_batch_size { value: 1 }"
 """For outputs in `RAGGED`: the server cannot join the replies to a split request if their lengths differ."""
 
 
-class Format(NamedTuple):
+class ExportFormat(NamedTuple):
     file: str
     write: Callable[[keras.Model, Manifest, Path], None]
 
 
 FORMATS = {
-    "savedmodel": Format(saved_model.FILE, saved_model.write),
-    "onnx": Format(Onnx.file, Onnx().write),
-    "litert": Format(LiteRT.file, LiteRT().write),
+    "savedmodel": ExportFormat(saved_model.FILE, saved_model.write),
+    "onnx": ExportFormat(Onnx.file, Onnx().write),
+    "litert": ExportFormat(LiteRT.file, LiteRT().write),
 }
 
 
@@ -173,7 +173,7 @@ def instructions(path: PathLike) -> str:
     return "\n".join([*lines, "For an NVIDIA GPU, add --gpus all after run, and use tensorflow/serving:latest-gpu."])
 
 
-def _check_folder(folder: Path, chosen: Format) -> None:
+def _check_folder(folder: Path, chosen: ExportFormat) -> None:
     if folder.is_file():
         raise InputError(f"{folder} is a file. Expected a folder, in which to make numbered versions.")
     if any((folder / other.file).exists() for other in FORMATS.values()):
@@ -194,9 +194,8 @@ def _manifest(model: keras.Model, max_pixels: int | None) -> Manifest:
     limit = int(max_pixels or 0) or (MAX_PIXELS if shrinks else MAX_NETWORK_PIXELS)
     # Whatever the server would make of an image itself, a client may send it too.
     tile_limit = max(MAX_NETWORK_PIXELS, math.prod(task.working_size((1, 1)))) if shrinks else limit
-    return Manifest(
-        task.description, channels, limit, tile_limit, model_fingerprint(task.description, model.get_weights())
-    )
+    fingerprint = model_fingerprint(task.description, model.get_weights())
+    return Manifest(task.description, channels, limit, tile_limit, fingerprint)
 
 
 def versions(folder: Path) -> list[Path]:
@@ -207,7 +206,7 @@ def versions(folder: Path) -> list[Path]:
 def add_version(finished: Path, folder: Path) -> Path:
     """Move `finished` into `folder` under the next number, all at once: a server loads any numbered folder."""
     folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder, prefix=".partial-") as scratch:
+    with tempfile.TemporaryDirectory(dir=folder, prefix=SCRATCH) as scratch:
         draft = Path(shutil.move(finished, scratch))  # Between file systems, this is a slow copy.
         while True:
             target = folder / str(max((int(path.name) for path in versions(folder)), default=0) + 1)
@@ -246,7 +245,7 @@ def _listed_models(config: str) -> list[str]:
 
 
 def _is_generated(config: str) -> bool:
-    """Whether a `models.config` is empty, or holds nothing but what an export writes or, without `POLICY`, wrote."""
+    """Whether a `models.config` is empty, or is as an export wrote it. Earlier releases wrote no `POLICY`."""
     generated = _models_config(_listed_models(config))
     return config in ("", generated, generated.replace(POLICY, ""))
 
@@ -255,7 +254,7 @@ def _write_configs(folder: Path, names: list[str], served: Iterable[Path]) -> No
     """Write the config files for the versions in `served`. A file that the user has edited stays as it is."""
     models, batching = folder / MODELS_CONFIG, folder / BATCHING_CONFIG
     if _is_generated(text := _read(models)):
-        listed = _listed_models(text)  # One name is this folder's, perhaps before a rename. Several must all stay.
+        listed = _listed_models(text)  # A single name follows a rename of the folder. Several are all kept.
         if text != (wanted := _models_config(listed if len(listed) > len(names) else names)):
             write_text(models, wanted)
     if (text := _read(batching)) in ("", BATCHING.format(SPLIT_REQUESTS)):

@@ -1,12 +1,14 @@
-"""Turning a run into an entry that others can load."""
+"""Turning a run into an entry that others can load, with its card as a page of Markdown."""
 
 import os
 import re
 import shutil
 import zipfile
+from importlib.resources import files
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any, Unpack
 
+import jinja2
 import tomli_w
 
 from keras_condnets import zoo
@@ -14,7 +16,6 @@ from keras_condnets.config import dotted
 from keras_condnets.errors import InputError, as_path, require_type, unknown
 from keras_condnets.layers import Description
 from keras_condnets.layers.described import SEEN
-from keras_condnets.serving.model_card import README, render_card
 from keras_condnets.storage import refuse_to_overwrite, sha256, staged, write_json, write_text
 from keras_condnets.training import Recipe
 from keras_condnets.types import PathLike
@@ -24,6 +25,7 @@ from keras_condnets.zoo.remote import without_credentials
 _ROOT = r"~|[A-Za-z]:|\\\\[^\s\\]+|(?=/[^\s/]+/)"  # A home folder, a drive, a network share, or /
 _PATH_IN_TEXT = re.compile(rf"""(?<![^\s("'=])(?:{_ROOT})(?:[/\\][^\s/\\]+)*[/\\](?=[^\s/])""")
 """The folders of an absolute path, up to its last name."""
+README = "README.md"
 
 
 def publish(
@@ -155,3 +157,23 @@ def _without_paths(content: Any, public: dict[str, str]) -> Any:
     for location, shown in public.items():
         content = re.sub(rf"(?<!\S){re.escape(location)}(?![\w/-])", shown.replace("\\", r"\\"), content)
     return _PATH_IN_TEXT.sub("", content)
+
+
+def render_card(name: str, description: Description, channels: int, card: Card | None) -> str:
+    """With no `card`, the page has only what the model says about itself."""
+    environment = jinja2.Environment(
+        finalize=_as_text,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+    )
+    environment.filters["percent"] = lambda fraction: "n/a" if fraction is None else f"{100 * fraction:.1f}"
+    template = environment.from_string(files(__package__).joinpath("model_card.md").read_text(encoding="utf-8"))
+    return template.render(name=name, model=description, channels=channels, card=card)
+
+
+def _as_text(value: object) -> str:
+    """One line in which nothing is markup, so that a class named `a|b` or `<img>` is shown as it is."""
+    line = " ".join(str(value).split())
+    return re.sub(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])|^[#+=-]", r"\\\g<0>", line)

@@ -11,9 +11,8 @@ import tensorflow as tf
 from keras_condnets.inference import Predictor
 from keras_condnets.inference.network import KerasNetwork
 from keras_condnets.inference.tiling import Blended
-from keras_condnets.serving import decoding
+from keras_condnets.serving.decoding import decode, only_if, reads_files, within_limit
 from keras_condnets.serving.protocol import BYTES, DESCRIBE, INPUTS, PIXELS, TILES, Manifest
-from keras_condnets.serving.refusals import only_if, within_limit
 from keras_condnets.tasks import Task
 from keras_condnets.tasks.detection import move_points
 from keras_condnets.tasks.task import fit_side, resample
@@ -29,7 +28,7 @@ RAGGED = frozenset({"points"})
 class Reply(NamedTuple):
     brief: Outputs
     maps: Outputs
-    """As large as the image. A REST request cannot choose among outputs, so only `serving_default` has these."""
+    """Outputs of the image's size. A REST request cannot choose among outputs, so only `serving_default` has them."""
 
 
 def _label(task: Task, probabilities: Tensor, size: GraphSize) -> Reply:
@@ -82,7 +81,7 @@ class Signatures:
 
     def endpoints(self) -> dict[str, tuple[Callable[[Tensor], Outputs], tf.TensorSpec]]:
         on_strings = {TILES: self.tiles, DESCRIBE: self.describe}
-        if decoding.reads_files(self.manifest):
+        if reads_files(self.manifest):
             on_strings[BYTES] = self.files
         return {
             PIXELS: (self.pixels, tf.TensorSpec((None, None, None, self.channels), "float32", INPUTS[PIXELS])),
@@ -90,15 +89,16 @@ class Signatures:
         }
 
     def pixels(self, images: Tensor) -> Outputs:
-        # A server feeds whatever it is sent, whatever the declared shape, and `tf.rank` would be read from the latter.
+        # A server feeds whatever it is sent, whatever the declared shape, and `tf.rank` would trust the declaration.
         shape = tf.raw_ops.Shape(input=images)
         fits = (tf.raw_ops.Rank(input=images) == 4) & (shape[-1] == self.channels) & (shape[0] > 0)
-        images = only_if(fits, images, f"Expected a shape of [batch height width {self.channels}], got {{}}.", shape)
+        message = f"Expected a shape of [batch height width {self.channels}]. Received: {{}}"
+        images = only_if(fits, images, message, shape)
         images = within_limit(images, *size_of(images[0]), self.manifest.max_pixels)
         return self._respond(images, lambda image: image, lambda reply: reply.brief | reply.maps)
 
     def files(self, files: Tensor) -> Outputs:
-        read = partial(decoding.decode, manifest=self.manifest)
+        read = partial(decode, manifest=self.manifest)
         return self._respond(files, read, lambda reply: reply.brief)
 
     def tiles(self, batches: Tensor) -> Outputs:

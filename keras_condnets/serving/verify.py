@@ -72,9 +72,9 @@ def naming_the_layer(model: keras.Model, trial: Trial) -> Iterator[None]:
     try:
         yield
     except Fault as fault:
-        for layer, alone, inputs in _layers_alone(model):
+        for layer, args, kwargs in _record_calls(model, sample_images(model)):
             try:
-                trial(alone, inputs)
+                trial(_Alone(layer, args, kwargs), np.asarray(keras.tree.flatten(args)[0]))
             except Fault as own:
                 culprit = f"layer {layer.name!r} ({type(layer).__name__}) {own}"
                 break
@@ -83,13 +83,8 @@ def naming_the_layer(model: keras.Model, trial: Trial) -> Iterator[None]:
         raise InputError(f"Cannot export {model.name}: {culprit}. Nothing was written.") from fault
 
 
-def _layers_alone(model: keras.Model) -> Iterator[tuple[keras.Layer, keras.Model, Array]]:
-    """Each layer as a model of its own, with what reached it when `model` ran on a sample."""
-    for layer, args, kwargs in _record_calls(model, sample_images(model)):
-        yield layer, _Alone(layer, args, kwargs), np.asarray(keras.tree.flatten(args)[0])
-
-
 def _record_calls(model: keras.Model, images: Array) -> list[tuple[keras.Layer, Any, Any]]:
+    """Each layer, with the arguments that reached it when `model` ran on `images`."""
     calls = []
 
     def record(layer: keras.Layer, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -31,7 +31,7 @@ class About(TypedDict, total=False):
 class SplitRecord(TypedDict):
     hold_out: list[str]
     validation_share: float
-    """It applies, with `seed`, where no row is marked validation."""
+    """The share that is drawn for validation, with `seed`, if no row is marked validation."""
     seed: int
     validation_trained_on: bool
     """Whether the starting weights were trained on the validation images, because no others were left."""
@@ -53,7 +53,7 @@ class DataRecord(TypedDict):
     """In words, for people. Code reads `split`."""
     split: NotRequired[SplitRecord]
     digests_sha256: NotRequired[str]
-    """Of `seen_images.npy`, unless the entry was published without it."""
+    """The checksum of `seen_images.npy`, unless the entry was published without it."""
     seen_domains: list[str]
     """The domains that these weights, or those they started from, were trained on or adapted to."""
 

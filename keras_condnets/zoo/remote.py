@@ -13,7 +13,7 @@ import requests
 
 from keras_condnets.errors import InputError, root_cause
 from keras_condnets.layers.described import SEEN
-from keras_condnets.storage import sha256, write_text
+from keras_condnets.storage import SCRATCH, sha256, write_text
 from keras_condnets.zoo.cards import CARD, MODEL, RECIPE, checksums, read_card
 
 TIMEOUT = 30
@@ -71,7 +71,7 @@ def _from_web(url: SplitResult, pinned: str) -> Path:
     latest = home / "latest"
     _require_https(url)
     home.mkdir(parents=True, exist_ok=True)
-    with filelock.FileLock(home / "lock"), tempfile.TemporaryDirectory(dir=home, prefix=".partial-") as scratch:
+    with filelock.FileLock(home / "lock"), tempfile.TemporaryDirectory(dir=home, prefix=SCRATCH) as scratch:
         for card in home.glob(f"*/{CARD}") if pinned else ():
             if _is_intact(card.parent) and read_card(card.parent)["sha256"][MODEL] == pinned:
                 return card.parent
@@ -141,7 +141,7 @@ def _download(entry: SplitResult, file: str, folder: Path) -> None:
 
 
 def _require_https(url: SplitResult) -> None:
-    """The checksums arrive by the same way as the model, so that way has to be safe."""
+    """The checksums come over the same connection as the model, so the connection must be secure."""
     if url.scheme != "https" and not (url.scheme == "http" and url.hostname in _THIS_MACHINE):
         raise InputError(
             f"Expected a published entry at https://... or hf://OWNER/NAME. Received: {_shown(url)}. "

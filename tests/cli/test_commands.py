@@ -28,7 +28,7 @@ def test_quick_commands_do_not_import_tensorflow(argument):
 def test_list_shows_what_the_cards_say():
     printed = " ".join(run("list").output.split())
     for card in map(kc.zoo.card, kc.zoo.list_models()):
-        assert f"{card['name']} {card['task']}, {card['parameters']:,} weights" in printed
+        assert f"{card['name']} {card['task']}, {card['parameters']:,} parameters" in printed
         assert card["about"]["terms"] in printed
         assert all(f"{name} {100 * scores[card['metric']]:.1f}" in printed for name, scores in card["scores"].items())
 

@@ -55,7 +55,7 @@ def test_unusable_photographs_are_named(tmp_path, save, noise):
     with pytest.raises(InputError, match="holds no photographs"):
         changed(BARS[:1], {"kind": "mnist_m", "photographs": tmp_path})
     save("small.png", noise())
-    with pytest.raises(InputError, match="at least 28 x 28, got one of 16 x 12"):
+    with pytest.raises(InputError, match=r"at least 28 x 28\. Received: one of 16 x 12"):
         changed(BARS[:1], {"kind": "mnist_m", "photographs": tmp_path})
 
 

@@ -10,7 +10,7 @@ from rasterio.features import rasterize
 from rasterio.warp import transform, transform_geom
 
 import keras_condnets as kc
-from keras_condnets.inference.writers import overlays
+from keras_condnets.inference import overlays
 from tests.inference.stand_ins import UTM, blobs, detector, save, save_raster, segmenter, visible
 
 

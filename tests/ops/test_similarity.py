@@ -4,10 +4,7 @@ import tensorflow as tf
 from hypothesis import given
 from hypothesis import strategies as st
 
-from keras_condnets.ops.similarity import bands, neighborhood_similarity
-from keras_condnets.ops.similarity.pairs import pair_products
-from keras_condnets.ops.similarity.shifts import shift_products
-from keras_condnets.ops.similarity.tiles import tile_products
+from keras_condnets.ops.similarity import neighborhood_similarity, pair_products, shift_products, tile_products
 from tests.ops import similarity_oracle as oracle
 
 shapes = st.tuples(st.integers(1, 3), st.integers(1, 19), st.integers(1, 19), st.integers(1, 20))
@@ -43,7 +40,7 @@ def test_every_method_gives_the_products_and_their_gradient(products, shape, siz
 @pytest.mark.parametrize("numbers", [1, 20_000, 50_000])
 @pytest.mark.parametrize(("products", "channels"), [(shift_products, 9), (shift_products, 17), (tile_products, 9)])
 def test_bands_leave_no_seams(monkeypatch, products, channels, numbers):
-    monkeypatch.setattr(bands, "_BAND_NUMBERS", numbers)
+    monkeypatch.setattr("keras_condnets.ops.similarity._BAND_NUMBERS", numbers)
     check_products(both_ways(products, 5, False), (3, 23, 17, channels), 5, False)
 
 

@@ -72,7 +72,7 @@ def test_pixels_of_the_wrong_shape_are_refused_by_name(exported):
     requests = [(exported("classifier")[1], "serving_default", np.zeros(shape)) for shape in shapes]
     *wrong, too_long = map(str, run_in_cpp_loader(*requests, return_errors=True))
     for shape, message in zip(shapes, wrong, strict=False):
-        assert f"[batch height width 3], got [{' '.join(map(str, shape))}]" in message
+        assert f"[batch height width 3]. Received: [{' '.join(map(str, shape))}]" in message
     assert "has 70000 x 1 pixels" in too_long
 
 

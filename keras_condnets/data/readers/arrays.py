@@ -64,7 +64,7 @@ def _part(arrays: Mapping[str, Array], options: DataOptions) -> tuple[pd.DataFra
     if "image" not in arrays or arrays["image"].ndim not in (3, 4) or not arrays["image"].size:
         shapes = ", ".join(f"{name} {array.shape}" for name, array in arrays.items()) or "nothing"
         raise InputError(
-            f"Expected an array `image` of shape (n, height, width[, channels]), got {shapes}. "
+            f"Expected an array `image` of shape (n, height, width[, channels]). Received: {shapes}. "
             "Name yours with --column image=NAME."
         )
     count = len(arrays["image"])
@@ -84,7 +84,7 @@ def _part(arrays: Mapping[str, Array], options: DataOptions) -> tuple[pd.DataFra
 def _labels(labels: Array, class_names: Array | None) -> Array:
     if labels.ndim == 2 and labels.shape[1] > 1:
         if labels.dtype.kind not in "buif" or (np.count_nonzero(labels, axis=1) != 1).any():
-            raise InputError(f"Expected one label for each image, or one-hot rows, got shape {labels.shape}.")
+            raise InputError(f"Expected one label for each image, or one-hot rows. Received: shape {labels.shape}")
         labels = labels.argmax(axis=1)
     labels = labels.ravel()
     if class_names is None or labels.dtype.kind not in "uif":

@@ -66,7 +66,7 @@ def _in_class_folders(images: list[PurePosixPath], problems: Problems) -> list[_
     described = _describe([image.parts[:-1] for image in nested], ("domain", "label"))
     usual = max((depths := Counter(row["depth"] for row in described)), key=depths.__getitem__, default="0")
     if usual not in ("1", "2"):
-        raise InputError(f"{problems.source}: {_LAYOUTS}, got files such as {images[len(images) // 2]}.")
+        raise InputError(f"{problems.source}: {_LAYOUTS}. Received: files such as {images[len(images) // 2]}")
     kind = f"Images that are not at {'domain/' * (usual == '2')}class/file, as most are"
     problems.add_all(kind, [image for image in images if len(image.parts) == 1], str)
     rows = []
@@ -169,7 +169,7 @@ def _in_sibling_folders(
                 found[image][role] = str(partners[0])
         rows += found.values()
         folders += [place] * len(found)
-    # A folder for each image is no domain.
+    # If every image has a folder of its own, the folders are not domains.
     return _with_folders(rows, folders, ("domain",) if len(set(folders)) < len(rows) else ())
 
 

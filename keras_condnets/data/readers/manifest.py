@@ -16,6 +16,8 @@ from keras_condnets.data.options import DataOptions
 from keras_condnets.errors import InputError, naming
 from keras_condnets.tasks import TASKS
 
+MANIFEST_SUFFIXES = (".csv", ".tsv", ".txt")
+_GENERIC_STEMS = ("metadata", "index", "manifest", "labels", "data", "dataset")
 MAX_ROWS = 5_000_000
 MAX_BYTES = 2 * 2**30
 _DELIMITERS = ",;\t|"
@@ -112,7 +114,7 @@ def read_table(path: Path, score: Callable[[list[str]], int], problems: Problems
 def _with_decimal_points(column: pd.Series, delimiter: str) -> pd.Series:
     """A column of numbers written as 0,5 or 1.234,5 or 1,234.5, in plain form. Any other column is left as it is."""
     odd = column[column.str.contains(f"[0-9][,{_SPACES}][0-9]|^,[0-9]")]
-    # Only a semicolon vouches that 1,234 is not a thousand and more.
+    # In 1,234 the comma may group thousands. Only in a file with semicolons is it taken as a decimal comma.
     if odd.empty or (delimiter != ";" and odd.str.fullmatch(r"-?[1-9]\d{0,2},\d{3}").all()):
         return column
     for point, grouping in ((",", f"[.{_SPACES}]"), (".", f"[,{_SPACES}]")):
@@ -122,10 +124,6 @@ def _with_decimal_points(column: pd.Series, delimiter: str) -> pd.Series:
                 column.index.isin(odd.index), odd.str.replace(grouping, "", regex=True).str.replace(",", ".")
             )
     return column
-
-
-MANIFEST_SUFFIXES = (".csv", ".tsv", ".txt")
-_GENERIC_STEMS = ("metadata", "index", "manifest", "labels", "data", "dataset")
 
 
 def _roles_among(names: list[str], options: DataOptions) -> set[str]:
@@ -153,14 +151,14 @@ def list_manifest(path: Path, options: DataOptions) -> Listing:
         roles = assign_roles(list(table), options.columns)
         if "image" not in roles:
             found = ", ".join(table.columns[:20])
-            raise InputError(f"Expected a column `image`, got {found}. Name yours with --column image=NAME.")
+            raise InputError(f"Expected a column `image`. Received: {found}. Name yours with --column image=NAME.")
         if table.empty:
             problems.check()
             raise InputError("There are no rows under the header.")
     if "label" not in options.columns and "label" in roles:
         if roles.keys() & {"mask", "points"}:
             if roles["label"] != "label" and options.task != "classification":
-                del roles["label"]  # A `category` beside masks is only a remark.
+                del roles["label"]  # A `category` beside masks is ordinary metadata.
         elif table[roles["label"]].head(100).str.lower().str.endswith((*IMAGE_SUFFIXES, ".geojson")).mean() > 0.5:
             roles["mask"] = roles.pop("label")  # Medical imaging calls its masks labels.
     filled = {role: table[column] for role, column in roles.items()}

@@ -21,6 +21,8 @@ from keras_condnets.layers.described import TaskName
 from keras_condnets.tasks import TASKS
 from keras_condnets.types import Array
 
+_TIL_TABLE = "images-tcga-tils-metadata.csv"
+
 
 @dataclass(frozen=True)
 class Layout:
@@ -122,9 +124,6 @@ def pair_files(root: Path, patterns: Mapping[str, str], unused: str = "") -> Lis
     return Listing(root.resolve().name, table, problems, root.absolute())
 
 
-_TIL_TABLE = "images-tcga-tils-metadata.csv"
-
-
 def _with_columns(listing: Listing, **columns: pd.Series | Array | list[str] | str) -> Listing:
     return replace(listing, table=listing.table.assign(**columns))
 
@@ -185,9 +184,8 @@ def _inria(root: Path, options: DataOptions) -> Listing:
 
 def _tcga_tils(root: Path, options: DataOptions) -> Listing:
     listing = replace(list_manifest(root / _TIL_TABLE, DataOptions()), name=root.resolve().name)
-    return (
-        listing if "pixel_size" in listing.table else _with_columns(listing, pixel_size="0.5um")
-    )  # 100 px span 50 um.
+    # A patch of 100 px spans 50 um.
+    return listing if "pixel_size" in listing.table else _with_columns(listing, pixel_size="0.5um")
 
 
 def _cell_tracking(root: Path, options: DataOptions) -> Listing:

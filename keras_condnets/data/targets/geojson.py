@@ -45,9 +45,9 @@ def _bounds(geometry: dict[str, Any]) -> Array:
     lines = {"Point": [[coordinates]], "LineString": [coordinates], "Polygon": coordinates}[geometry["type"]]
     vertices = np.array([vertex[:2] for line in lines for vertex in line])
     if vertices.dtype.kind not in "if" or vertices.shape[1:] != (2,) or not np.isfinite(vertices).all():
-        raise InputError(f"Expected coordinates as pairs of numbers, got {str(coordinates)[:60]}.")
+        raise InputError(f"Expected coordinates as pairs of numbers. Received: {coordinates!s:.60}")
     if geometry["type"] == "Polygon" and min(map(len, lines)) < 4:
-        raise InputError(f"Expected a polygon of three or more corners that is closed, got {str(coordinates)[:60]}.")
+        raise InputError(f"Expected a closed polygon of three or more corners. Received: {coordinates!s:.60}")
     return np.concatenate([vertices.min(axis=0), vertices.max(axis=0)])
 
 

@@ -32,7 +32,7 @@ def _from_table(path: Path) -> Array:
             return np.empty((0, 2))
         table = read_table(path, lambda names: len(_axes(names)), problems)
         if not (axes := list(_axes(list(table)))):
-            raise InputError(f"Expected a header with columns x and y, got {', '.join(table.columns[:10])}.")
+            raise InputError(f"Expected a header with columns x and y. Received: {', '.join(table.columns[:10])}")
         points = np.column_stack([numbers(table[axis])[0] for axis in axes])
         wrong = table.index[np.isnan(points).any(axis=1)]
         problems.add_rows("Not two numbers", wrong, lambda row: repr(table.loc[row, axes].tolist()))

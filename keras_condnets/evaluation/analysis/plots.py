@@ -20,6 +20,9 @@ from keras_condnets.evaluation.analysis.activations import Activations
 from keras_condnets.storage import staged
 from keras_condnets.types import Array, PathLike
 
+ACTIVE_SHARE = 0.1
+"""A feature that is active in fewer of the patches would be the least variable only by being silent."""
+
 
 def domain_colors(domains: Array) -> dict[str, ColorType]:
     """A colour for each domain, in the order of their names, so that it is the same in every plot."""
@@ -49,10 +52,6 @@ def saved(figure: Figure, out: PathLike | None) -> Figure:
         with staged(path) as draft:
             figure.savefig(draft, dpi=150)
     return figure
-
-
-ACTIVE_SHARE = 0.1
-"""A feature that is active in fewer of the patches would be the least variable only by being silent."""
 
 
 class Heatmap(NamedTuple):

@@ -16,7 +16,7 @@ from keras_condnets.data.images.stored import ArrayImage
 from keras_condnets.errors import InputError, require_type
 from keras_condnets.evaluation.analysis.plots import saved
 from keras_condnets.inference.inputs import Item
-from keras_condnets.inference.writers.overlays import overlay
+from keras_condnets.inference.overlays import overlay
 from keras_condnets.layers import NeighborhoodSimilarity, PadToGrid
 from keras_condnets.models.graph import all_layers, tap
 from keras_condnets.tasks import Task, task_of
@@ -90,10 +90,9 @@ def similarity_maps(
         images = [images]
     if not 0 < len(images) <= MOST_SHOWN:
         raise InputError(f"Expected from 1 to {MOST_SHOWN} images, one for each column. Received: {len(images):,}")
-    for image in images:
-        require_type("images", image, str | os.PathLike | np.ndarray, "files or arrays")
     options, columns = data.ReadOptions.for_model(task.description, channels), []
     for image in images:
+        require_type("images", image, str | os.PathLike | np.ndarray, "files or arrays")
         item = Item("The array", array=ArrayImage(image)) if isinstance(image, np.ndarray) else Item("", Path(image))
         with item.open(options) as source:
             columns.append(_measure(reader, layer, task, source.cropped(task.description.crop).read(), pixels))

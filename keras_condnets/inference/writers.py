@@ -1,0 +1,363 @@
+"""Writers of one image's prediction: a label, a mask, points, or a classifier's map of patches."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterator
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+from PIL import Image
+
+from keras_condnets.data import ImageSource, open_raster
+from keras_condnets.data.images.stored import MAX_WHOLE_PIXELS
+from keras_condnets.data.images.windows import (
+    Reader,
+    Window,
+    area,
+    blocks,
+    fill_nodata,
+    grown,
+    hull,
+    overlap,
+    resampled,
+    spans_of,
+    support,
+    whole,
+    window_of,
+    within,
+)
+from keras_condnets.errors import InputError
+from keras_condnets.inference import formats, overlays
+from keras_condnets.inference.predictor import Predictor, Steps, then, working_image
+from keras_condnets.layers import Description
+from keras_condnets.tasks import IGNORE
+from keras_condnets.tasks.detection import move_points
+from keras_condnets.tasks.task import working_size
+from keras_condnets.types import Array, Size
+
+MAX_VALUES = 2**31
+"""The most values in a result that is kept in memory."""
+_SUFFIXES = {"probabilities": ".probabilities.tif", "overlay": ".overlay.jpg", "geojson": ".geojson"}
+BLOCK = 1024
+"""The side, in the image's own pixels, of what is decided and written at once."""
+LARGE_MAP = 2048
+"""The side from which a geo-referenced image is mapped by a classifier that knows no pixel size."""
+READ_SIDE = 1024
+LEAST_DATA = 0.25
+"""The share of a patch that must lie on the image and not be nodata."""
+SAMPLES = 8
+"""Along each side of a patch, in the thumbnail of a slide from which its background is found."""
+GLASS, FLAT, LEAST_TISSUE = 220, 12, 0.25
+"""A sample is background if no band is darker than `GLASS`. So is a patch whose values span `FLAT` or less."""
+
+
+class Writer(ABC):
+    """Only `steps` may read the source, since it runs in the reading thread. Each step finishes in the writing one.
+
+    Args:
+        extras: Which of "probabilities", "overlay" and "geojson" to make, where they apply.
+        draft: Gives a path at which to make a file. Without it, the prediction stays in `arrays`.
+    """
+
+    offers: ClassVar[tuple[str, ...]] = tuple(_SUFFIXES)
+
+    def __init__(
+        self, predictor: Predictor, source: ImageSource, extras: Collection[str], draft: Callable[[], Path] | None
+    ) -> None:
+        self.predictor, self.task, self.source, self.draft = predictor, predictor.task, source, draft
+        self.class_names = self.task.description.class_names
+        self.suffixes = self._main_files() | {kind: _SUFFIXES[kind] for kind in extras if kind in self.offers}
+        """What the name of each kind of file ends in."""
+        self.drafts = {kind: draft() for kind in self.suffixes} if draft else {}
+        self.arrays: dict[str, Any] = {}
+        self.facts: dict[str, Any] = {}
+        self.open_files = ExitStack()
+
+    @abstractmethod
+    def steps(self) -> Steps:
+        """Finishing all of these steps completes `facts`, and `drafts` or `arrays`."""
+
+    def _main_files(self) -> dict[str, str]:
+        return {}
+
+    def _in_memory(self, kind: str, shape: tuple[int, ...], dtype: type) -> Array:
+        if np.prod(shape, dtype=float) > MAX_VALUES:
+            raise InputError(f"Its {kind} would have shape {shape}, which is too large to keep. Pass `out`.")
+        array: Array = np.empty(shape, dtype)
+        if not self.draft:
+            self.arrays[kind] = array
+        return array
+
+    def _thumbnail(self) -> Array:
+        size = overlays.fitted(self.source.size, min(overlays.SIDE, max(self.source.size)))
+        return self.source.at(size)(whole(size))
+
+    def _save_overlay(self, picture: Image.Image) -> None:
+        picture.save(self.drafts["overlay"], "JPEG", quality=90, subsampling=0)
+
+
+class LabelWriter(Writer):
+    """One class for the whole image."""
+
+    offers = ()
+
+    def steps(self) -> Steps:
+        step = self.predictor.classify([working_image(self.task, self.source)], self._take)
+        yield step._replace(pixels=self.source.size[0] * self.source.size[1])
+
+    def _take(self, rows: Array) -> None:
+        best = int(self.task.decide(rows[0]))
+        self.facts = {"label": self.class_names[best], "probability": float(rows[0, best])}
+        self.facts["probabilities"] = rows[0].tolist()
+
+
+class DenseWriter(Writer):
+    """Runs the model on tiles at working scale, and brings each tile's prediction back to the image block by block."""
+
+    _probabilities: Reader
+    """The current tile's probabilities, resampled to the image's size."""
+    _canvas: Any = None
+
+    def steps(self) -> Steps:
+        size = self.source.size
+        self.working = working = self.task.working_size(size, self.source.pixel_size)
+        self._shown = self._thumbnail() if "overlay" in self.drafts else None
+        read = self.source.at(working)
+        yield then(self._open)
+        for tile in self.predictor.tiling.tiles(working):
+            scales = zip(spans_of(tile), size, working, strict=True)
+            own = window_of((start * old // new, stop * old // new) for (start, stop), old, new in scales)
+            if not area(own):
+                continue
+            wanted = grown(support(own, working, size), self._margin(), working)
+            yield self.predictor.scan(read, working, wanted, partial(self._take_tile, wanted))
+            for block in blocks(own, (BLOCK, BLOCK)):
+                yield then(partial(self._take_block, block, self.source.valid(block)), area(block))
+        yield then(self._close)
+
+    def _margin(self) -> int:
+        """How far around a pixel, at working scale, its decision looks."""
+        return 0
+
+    def _open(self) -> None:
+        size = self.source.size
+        if "probabilities" in self.drafts:
+            file = formats.probability_tiff(self.drafts["probabilities"], size, self.class_names, self.source.profile)
+            self._canvas = self.open_files.enter_context(file)
+        elif "probabilities" in self.suffixes:
+            self._canvas = self._in_memory("probabilities", (*size, self.task.classes), np.float32)
+
+    def _take_tile(self, wanted: Window, values: Array) -> None:
+        self._probabilities = resampled(lambda window: values[within(window, wanted)], self.working, self.source.size)
+
+    def _take_block(self, block: Window, valid: Array | None) -> None:
+        if self._canvas is not None:
+            values = self._probabilities(block)
+            self._canvas[block] = values if valid is None else np.where(valid[..., None], values, np.float32(np.nan))
+        self._decide(block, valid)
+
+    @abstractmethod
+    def _decide(self, block: Window, valid: Array | None) -> None: ...
+
+    def _close(self) -> None:
+        self.open_files.close()
+        del self._probabilities
+
+
+class MaskWriter(DenseWriter):
+    def _main_files(self) -> dict[str, str]:
+        # A PNG is written whole, and few programs open one of this size.
+        as_tiff = self.source.profile or self.source.size[0] * self.source.size[1] > MAX_WHOLE_PIXELS
+        return {"mask": ".tif" if as_tiff else ".png"}
+
+    def _open(self) -> None:
+        super()._open()
+        size = self.source.size
+        self._mask: Any
+        if self.draft and self.suffixes["mask"] == ".tif":
+            file = formats.mask_tiff(self.drafts["mask"], size, self.class_names, self.source.profile)
+            self._mask = self.open_files.enter_context(file)
+        else:
+            self._mask = self._in_memory("mask", size, np.uint8)
+        if self.draft and "geojson" in self.drafts:
+            # GDAL traces outlines from a file, line by line. This copy has nodata as 0, and no georeference.
+            self._objects_path = self.draft()
+            self._objects = self.open_files.enter_context(formats.mask_tiff(self._objects_path, size, ()))
+        if self._shown is not None:
+            self._small_mask: Array = np.empty(self._shown.shape[:2], np.uint8)
+
+    def _decide(self, block: Window, valid: Array | None) -> None:
+        mask = self.task.decide(self._probabilities(block)).astype(np.uint8)
+        if valid is not None:
+            mask[~valid] = IGNORE
+        self._mask[block] = mask
+        if "geojson" in self.drafts:
+            self._objects[block] = mask * (mask != IGNORE)
+        if self._shown is not None:
+            self._sample(block, mask)
+
+    def _sample(self, block: Window, mask: Array) -> None:
+        """Copy the pixels of `block` that the overlay shows."""
+        shown, taken = [], []
+        for span, side, small in zip(block, self.source.size, self._small_mask.shape, strict=True):
+            nearest = ((np.arange(small) + 0.5) * side / small).astype(int)
+            shown.append(np.flatnonzero((nearest >= span.start) & (nearest < span.stop)))
+            taken.append(nearest[shown[-1]] - span.start)
+        self._small_mask[np.ix_(*shown)] = mask[np.ix_(*taken)]
+
+    def _close(self) -> None:
+        super()._close()
+        if self.draft and self.suffixes["mask"] == ".png":
+            formats.write_mask_png(self.drafts["mask"], self._mask, self.task.classes)
+        if self._shown is not None:
+            self._save_overlay(overlays.with_mask(self._shown, self._small_mask))
+        if "geojson" in self.drafts:
+            import rasterio
+
+            with open_raster(self._objects_path) as raster:
+                traced = formats.outlines(rasterio.band(raster, 1), self.class_names[1:], self.source.pixel_size)
+                formats.write_features(self.drafts["geojson"], traced, self.source.georeference)
+            self._objects_path.unlink()
+
+
+class PointsWriter(DenseWriter):
+    def _main_files(self) -> dict[str, str]:
+        return {"points": ".csv"}
+
+    def _margin(self) -> int:
+        # A peak is compared with its neighbours three times over: by height, then by row and by column.
+        return 3 * self.task.description.point_radius
+
+    def _open(self) -> None:
+        super()._open()
+        self._found: list[Array] = []
+
+    def _take_tile(self, wanted: Window, values: Array) -> None:
+        super()._take_tile(wanted, values)
+        self._peaks = self.task.decode(values, values.shape[:2]).astype(float)
+        at_working_scale = self._peaks[:, :2] + (wanted[1].start, wanted[0].start)
+        self._peaks[:, :2] = move_points(at_working_scale, self.working, self.source.size)
+
+    def _decide(self, block: Window, valid: Array | None) -> None:
+        pixels = np.floor(self._peaks[:, 1::-1] + 0.5).astype(int) - [span.start for span in block]
+        kept = ((pixels >= 0) & (pixels < [span.stop - span.start for span in block])).all(axis=1)
+        if valid is not None:
+            kept[kept] = valid[*pixels[kept].T]
+        self._found.append(self._peaks[kept])
+
+    def _close(self) -> None:
+        super()._close()
+        points = np.concatenate(self._found)
+        points = points[np.lexsort((points[:, 0], points[:, 1]))]
+        if self.draft:
+            formats.write_points(self.drafts["points"], points)
+        else:
+            self.arrays["points"] = points
+        if self._shown is not None:
+            self._save_overlay(overlays.with_points(self._shown, points, self.source.size))
+        if "geojson" in self.drafts:
+            formats.write_features(self.drafts["geojson"], formats.point_features(points), self.source.georeference)
+
+
+def needs_map(description: Description, source: ImageSource) -> bool:
+    """Whether the image is far larger than the patches that the classifier was trained on."""
+    if source.stored.is_slide or area(whole(source.size)) > MAX_WHOLE_PIXELS:
+        return True
+    if description.crop:  # It was trained on images that are larger than what it sees.
+        return False
+    if description.pixel_size and description.input_size and source.pixel_size:
+        return max(source.size) * source.pixel_size >= 2 * description.input_size * description.pixel_size
+    return source.georeference is not None and max(source.size) >= LARGE_MAP
+
+
+class PatchMapWriter(Writer):
+    """Patches start at the top left corner. The last row and column may extend past the image."""
+
+    offers = ("geojson",)
+
+    def _main_files(self) -> dict[str, str]:
+        return {"probabilities": ".tif", "patches": ".csv", "overlay": ".overlay.jpg"}
+
+    def steps(self) -> Steps:
+        description, source = self.task.description, self.source
+        if not (side := description.input_size):
+            raise InputError("To map it, the model needs a patch size: kc.models.redescribe(model, input_size=...).")
+        if description.pixel_size and not source.pixel_size:
+            raise InputError("Its file does not say how large its pixels are. Give --pixel-size, as in 0.5um or 40x.")
+        working = working_size(replace(description, image_size=None), source.size, source.pixel_size)
+        self._grid = -(-working[0] // side), -(-working[1] // side)
+        self._patch = side * source.size[0] / working[0], side * source.size[1] / working[1]
+        self._map = self._in_memory("probabilities", (*self._grid, self.task.classes), np.float32)
+        self._map[:] = np.nan
+        wanted = np.ones(self._grid, bool) if source.profile else self._tissue(working, side)
+
+        read, across = source.at(working), max(1, READ_SIDE // side)
+        for block in blocks(whole(self._grid), (across, across)):
+            cells = np.argwhere(wanted[block]) + [span.start for span in block]
+            windows = [window_of((at * side, (at + 1) * side) for at in cell) for cell in cells.tolist()]
+            if windows:
+                seen = hull(windows)
+                pixels = _extended(read(overlap(seen, whole(working))), seen)
+                patches = [pixels[within(window, seen)] for window in windows]
+                kept = [np.isnan(patch[..., 0]).mean() <= 1 - LEAST_DATA for patch in patches]
+                images = [fill_nodata(patch) for patch, keep in zip(patches, kept, strict=True) if keep]
+                yield self.predictor.classify(images, partial(self._map.__setitem__, tuple(cells[kept].T)))
+            yield then(lambda: None, area(block) * area(whole(source.size)) // area(whole(self._grid)))
+        yield then(partial(self._close, self._thumbnail() if self.draft else None))
+
+    def _tissue(self, working: Size, side: int) -> Array:
+        """Which patches hold tissue, and not only background."""
+        size = -(-working[0] * SAMPLES // side), -(-working[1] * SAMPLES // side)
+        read, tissue = self.source.at(size), np.empty(self._grid, bool)
+        for block in blocks(whole(self._grid), (READ_SIDE // SAMPLES,) * 2):
+            window = window_of((span.start * SAMPLES, span.stop * SAMPLES) for span in block)
+            samples = np.nan_to_num(_extended(read(overlap(window, whole(size))), window), nan=255)
+            samples = samples.reshape(-1, SAMPLES, samples.shape[1] // SAMPLES, SAMPLES, samples.shape[-1])
+            stained = (samples.min(axis=-1) < GLASS).mean(axis=(1, 3)) > LEAST_TISSUE
+            tissue[block] = stained & (np.ptp(samples, axis=(1, 3, 4)) > FLAT)
+        return tissue
+
+    def _close(self, thumbnail: Array | None) -> None:
+        self.facts = {"patch_size": self._patch}
+        if thumbnail is None:
+            return
+        classes = np.where(np.isnan(self._map[..., 0]), -1, self.task.decide(self._map))
+        file = formats.probability_tiff(self.drafts["probabilities"], self._grid, self.class_names, self._profile())
+        with file as tiff:
+            tiff[whole(self._grid)] = self._map
+        header = ("x", "y", "width", "height", "label", "probability")
+        formats.write_table(self.drafts["patches"], header, self._rows(classes))
+        axes = zip(thumbnail.shape[:2], self.source.size, self._patch, strict=True)
+        under = np.ix_(*(((np.arange(small) + 0.5) * side / small / patch).astype(int) for small, side, patch in axes))
+        self._save_overlay(
+            overlays.with_patches(thumbnail, self._map[..., -1][under], classes[under], self.task.classes)
+        )
+        if "geojson" in self.drafts:
+            regions = (classes + 1).astype(np.int32)
+            traced = formats.outlines(regions, self.class_names, self.source.pixel_size, self._patch[::-1])
+            formats.write_features(self.drafts["geojson"], traced, self.source.georeference)
+
+    def _profile(self) -> dict[str, Any] | None:
+        from rasterio import Affine
+
+        if "transform" not in (profile := self.source.profile or {}):
+            return None
+        (a, b, c, d, e, f), (height, width) = profile["transform"][:6], self._patch
+        return profile | {"transform": Affine(a * width, b * height, c, d * width, e * height, f)}
+
+    def _rows(self, classes: Array) -> Iterator[tuple[object, ...]]:
+        for cell in np.argwhere(classes >= 0).tolist():
+            (top, left), (bottom, right) = (
+                np.minimum(np.rint(np.add(cell, end) * self._patch), self.source.size).astype(int) for end in (0, 1)
+            )
+            best = classes[*cell]
+            yield left, top, right - left, bottom - top, self.class_names[best], f"{self._map[*cell, best]:.6f}"
+
+
+def _extended(pixels: Array, window: Window) -> Array:
+    """The part of `window` that lies on the image, made up to the whole of it with NaN."""
+    beyond = [(0, span.stop - span.start - side) for span, side in zip(window, pixels.shape[:2], strict=True)]
+    return np.pad(pixels.astype(np.float32), [*beyond, (0, 0)], constant_values=np.nan)

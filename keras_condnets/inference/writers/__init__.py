@@ -1,1 +1,0 @@
-"""Writers of one image's prediction, one for each kind of output."""
