@@ -1,5 +1,6 @@
 """Keras layers. Importing them registers them, so that `keras.saving.load_model` finds them."""
 
+from keras_condnets.layers import transformer  # noqa: F401
 from keras_condnets.layers.auxiliary_network import AuxiliaryNetwork
 from keras_condnets.layers.backbone_input import BackboneInput
 from keras_condnets.layers.conditional_normalization import ConditionalNormalization

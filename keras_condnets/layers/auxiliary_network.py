@@ -26,6 +26,7 @@ class AuxiliaryNetwork(keras.layers.Layer):
     Args:
         columns: The metadata to predict.
         widths: The channels of its convolutions, each of stride 2. The last one's output, before activation, is `z`.
+            With none, it takes the features of a pretrained network in place of the image.
         pool: `z` is pooled to `pool` x `pool` positions, whatever the image's size. The paper's is 9 x 9 x 54.
         cell: Make `z` a map, with an entry for each `cell` x `cell` pixels, instead of one vector for the image.
         window: How many cells across each entry of that map averages.
@@ -44,7 +45,7 @@ class AuxiliaryNetwork(keras.layers.Layer):
     ) -> None:
         # Keras passes a change of `trainable` on to sublayers only if it is a change, so it must start out true.
         super().__init__(**kwargs | {"trainable": True})
-        self.columns, self.widths = tuple(columns), channel_counts("widths", widths)
+        self.columns, self.widths = tuple(columns), channel_counts("widths", widths, 0)
         self.pool, self.cell = whole("pool", pool, 1, 64), whole_or_none("cell", cell)
         self.window, self.direct = whole("window", window, 1, 1023), flag("direct", direct)
         if cell and (cell % 2 ** len(widths) or pool != 1):
@@ -67,11 +68,12 @@ class AuxiliaryNetwork(keras.layers.Layer):
     def build(self, input_shape: Shape) -> None:
         for convolution, channels in zip(self.convolutions, (input_shape[-1], *self.widths), strict=False):
             convolution.build((None, None, None, channels))
-        self.metadata_head.build((None, self.widths[-1] * self.pool**2))
+        self.features = (input_shape[-1], *self.widths)[-1] * self.pool**2
+        self.metadata_head.build((None, self.features))
 
     def call(self, images: Tensor) -> tuple[Tensor, Tensor]:
         # A converted model's input may span 1 or 255. The logarithm tames the second and hardly bends the first.
-        x = self.convolutions[0](ops.sign(images) * ops.log(1 + ops.abs(images)))
+        x = self.convolutions[0](ops.sign(images) * ops.log(1 + ops.abs(images))) if self.widths else images
         for convolution in self.convolutions[1:]:
             x = convolution(ops.relu(x))
         z = self._pooled(ops.cast(x, self.variable_dtype))
@@ -94,7 +96,7 @@ class AuxiliaryNetwork(keras.layers.Layer):
     def compute_output_spec(self, images: Tensor) -> tuple[Tensor, Tensor]:
         cells = [side and -(-side // self.cell) for side in images.shape[1:3]] if self.cell else []
         outputs = self.metadata_head.units
-        z = outputs if self.direct else self.widths[-1] * self.pool**2
+        z = outputs if self.direct else self.features
         return tuple(keras.KerasTensor((images.shape[0], *cells, n), self.variable_dtype) for n in (z, outputs))
 
     def get_config(self) -> dict[str, Any]:
@@ -117,4 +119,4 @@ class AuxiliaryNetwork(keras.layers.Layer):
             return window_mean(ops.average_pool(x, extra, padding="same") if extra > 1 else x, self.window)
         if self.pool == 1:
             return ops.mean(x, axis=(1, 2))
-        return ops.reshape(resize(x, self.pool, self.pool), (-1, self.widths[-1] * self.pool**2))
+        return ops.reshape(resize(x, self.pool, self.pool), (-1, self.features))

@@ -14,13 +14,22 @@ class BackboneInput(keras.layers.Layer):
 
     Args:
         backbone: Its name.
-        layer_names: Its layers that have weights.
+        layer_names: Its layers.
         pretrained: Whether those started from published weights.
+        fine_tuning: `"frozen"`, `"low_rank"` or `"full"`. Only with the last do those layers learn.
     """
 
-    def __init__(self, backbone: str, layer_names: Sequence[str] = (), pretrained: bool = False, **kwargs: Any) -> None:
+    def __init__(
+        self,
+        backbone: str,
+        layer_names: Sequence[str] = (),
+        pretrained: bool = False,
+        fine_tuning: str = "full",
+        **kwargs: Any,
+    ) -> None:
         super().__init__(**kwargs)
         self.backbone, self.layer_names, self.pretrained = backbone, tuple(layer_names), pretrained
+        self.fine_tuning = fine_tuning
 
     def call(self, pixels: Tensor) -> Tensor:
         return pixels
@@ -30,4 +39,4 @@ class BackboneInput(keras.layers.Layer):
 
     def get_config(self) -> dict[str, Any]:
         own = {"backbone": self.backbone, "layer_names": list(self.layer_names), "pretrained": self.pretrained}
-        return {**super().get_config(), **own}
+        return {**super().get_config(), **own, "fine_tuning": self.fine_tuning}

@@ -1,4 +1,4 @@
-"""Batch or group normalisation whose scale and shift depend on a condition."""
+"""Batch, group or layer normalisation whose scale and shift depend on a condition."""
 
 from typing import Any, Literal, cast
 
@@ -11,7 +11,7 @@ from keras_condnets.ops.cells import Grid
 from keras_condnets.ops.normalization import Moments, batch_moments, group_moments, normalize
 from keras_condnets.types import Shape, Tensor
 
-KINDS = ("batch", "group", "none")
+KINDS = ("batch", "group", "layer", "none")
 
 
 @keras.saving.register_keras_serializable(package="keras_condnets")
@@ -20,13 +20,14 @@ class ConditionalNormalization(keras.layers.Layer):
 
         output = normalized * (gamma + z @ scale_kernel) + (beta + z @ shift_kernel)
 
-    Both kernels start at zero, so a fresh layer computes what Keras's `BatchNormalization` or `GroupNormalization`
-    does. Called on the features alone, it has no kernels and stays a plain normalisation.
+    Both kernels start at zero, so a fresh layer computes what Keras's `BatchNormalization`, `GroupNormalization` or
+    `LayerNormalization` does. Called on the features alone, it has no kernels and stays a plain normalisation.
 
     Args:
-        kind: `"group"` for statistics of each image over groups of channels, or `"batch"` for statistics of each
-            channel over the batch, with moving averages for inference and for a frozen layer. `"none"` only
-            scales and shifts, to condition features that another layer has normalised.
+        kind: `"group"` for statistics of each image over groups of channels, `"layer"` for those of each pixel or
+            token over its channels, or `"batch"` for those of each channel over the batch, with moving averages for
+            inference and for a frozen layer. `"none"` only scales and shifts, to condition features that another
+            layer has normalised.
         groups: The number of groups. By default the most, up to 32, that leave four or more channels in each.
         window: Take group statistics over the `window` x `window` cells around each cell (an odd number), so that a
             tile gives what the whole image gives. By default they are image-wide.
@@ -39,9 +40,9 @@ class ConditionalNormalization(keras.layers.Layer):
         synchronized: Take batch statistics over all replicas of a `tf.distribute` strategy.
 
     Call arguments:
-        inputs: `[features, condition]`, or `features`. Features are (B, H, W, C) or (B, C). The condition is a
-            vector (B, Z) or a map (B, h, w, Z). With `cell`, a map has one entry for each cell. Without it, `h`
-            and `w` divide `H` and `W`, and each entry governs the block of pixels under it.
+        inputs: `[features, condition]`, or `features`. Features are maps (B, H, W, C), tokens (B, N, C) or vectors
+            (B, C). The condition is a vector (B, Z) or, for maps, a map (B, h, w, Z). With `cell`, it has one entry
+            for each cell. Without it, `h` and `w` divide `H` and `W`, and each entry governs the block under it.
         training: Whether batch statistics come from this batch.
 
     Example:
@@ -52,7 +53,7 @@ class ConditionalNormalization(keras.layers.Layer):
 
     def __init__(
         self,
-        kind: Literal["batch", "group", "none"] = "group",
+        kind: Literal["batch", "group", "layer", "none"] = "group",
         *,
         groups: int | None = None,
         window: int | None = None,
@@ -126,6 +127,10 @@ class ConditionalNormalization(keras.layers.Layer):
 
         if self.kind == "none":
             outputs = grid.affine(x, scale, shift)
+        elif self.kind == "layer":
+            centred = x - ops.mean(x, axis=-1, keepdims=True)
+            variance = ops.mean(ops.square(centred), axis=-1, keepdims=True)
+            outputs = grid.affine(centred * ops.rsqrt(variance + self.epsilon), scale, shift)
         elif self.kind == "batch":
             outputs = normalize(self._batch_moments(x, training), scale, shift, grid, self.epsilon)
         else:
@@ -135,6 +140,10 @@ class ConditionalNormalization(keras.layers.Layer):
 
     def compute_output_shape(self, input_shape: Any) -> Shape:
         return _split_shapes(input_shape)[0]
+
+    def compute_mask(self, inputs: Any, previous_mask: Any = None) -> Any:
+        mask = previous_mask[0] if isinstance(previous_mask, list | tuple) else previous_mask
+        return mask if self.kind in ("layer", "none") else None
 
     def get_config(self) -> dict[str, Any]:
         names = ("kind", "groups", "window", "cell", "epsilon", "momentum", "center", "scale", "synchronized")
@@ -164,14 +173,15 @@ class ConditionalNormalization(keras.layers.Layer):
             return grid, ops.reshape(on_grid, (batch * rows * columns, depth))
 
     def _check_shapes(self, features: Shape, condition: Shape | None) -> None:
-        for name, shape in {"features": features, "condition": condition}.items():
-            if shape is not None and (len(shape) not in (2, 4) or shape[-1] is None):
+        for name, shape, ranks in (("features", features, (2, 3, 4)), ("condition", condition, (2, 4))):
+            if shape is not None and (len(shape) not in ranks or shape[-1] is None):
+                tokens = ", (batch, tokens, channels)" if 3 in ranks else ""
                 raise InputError(
-                    f"The {name} must be (batch, channels) or (batch, height, width, channels), "
+                    f"The {name} must be (batch, channels){tokens} or (batch, height, width, channels), "
                     f"with a known number of channels. Received shape {shape}"
                 )
         has_map = condition is not None and len(condition) == 4
-        if len(features) == 2 and (self.window or has_map):
+        if len(features) < 4 and (self.window or has_map):
             raise InputError(f"A window or a condition map needs features with height and width. Received {features}")
         if condition is None or not has_map:
             return
@@ -199,8 +209,10 @@ def _split_shapes(input_shape: Any) -> tuple[Shape, Shape | None]:
 
 
 def _as_map(x: Tensor) -> Tensor:
-    """Vectors are maps of one pixel."""
-    return x if len(x.shape) == 4 else ops.reshape(x, (-1, 1, 1, x.shape[-1]))
+    """Vectors are maps of one pixel, and tokens are maps of one row."""
+    while len(x.shape) < 4:
+        x = ops.expand_dims(x, 1)
+    return x
 
 
 def _modulate(base: Tensor | None, default: float, z: Tensor | None, kernel: Tensor, grid: Grid, dtype: str) -> Tensor:

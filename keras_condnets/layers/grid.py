@@ -1,5 +1,6 @@
-"""The pair of layers through which a dense model takes images of any size."""
+"""The layers that put images and feature maps onto a grid, and take them off it."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import keras
@@ -65,3 +66,47 @@ class CropLike(keras.layers.Layer):
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "frame": self.frame}
+
+
+@keras.saving.register_keras_serializable(package="keras_condnets")
+class PackMaps(keras.layers.Layer):
+    """Joins feature maps into one on the coarsest grid. Each block of `factor` x `factor` values becomes channels."""
+
+    def __init__(self, factors: Sequence[int], **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.factors = [whole("factor", factor) for factor in factors]
+
+    def call(self, maps: list[Tensor]) -> Tensor:
+        batch, rows, columns, _ = ops.shape(maps[-1])
+        packed = []
+        for x, factor in zip(maps, self.factors, strict=True):
+            lines = ops.reshape(x, (batch * rows, factor, columns, factor * x.shape[-1]))
+            packed.append(ops.reshape(ops.swapaxes(lines, 1, 2), (batch, rows, columns, factor**2 * x.shape[-1])))
+        return ops.concatenate(packed, axis=-1)
+
+    def compute_output_shape(self, input_shape: Any) -> Shape:
+        return (*input_shape[-1][:3], sum(f**2 * shape[-1] for f, shape in zip(self.factors, input_shape, strict=True)))
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "factors": list(self.factors)}
+
+
+@keras.saving.register_keras_serializable(package="keras_condnets")
+class UnpackMap(keras.layers.Layer):
+    """Takes the map of `channels` channels that `PackMaps` put at channel `start` with this `factor` back out."""
+
+    def __init__(self, start: int, channels: int, factor: int, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.start, self.channels, self.factor = start, channels, factor
+
+    def call(self, packed: Tensor) -> Tensor:
+        (batch, rows, columns, _), factor = ops.shape(packed), self.factor
+        own = packed[:, :, :, self.start : self.start + factor**2 * self.channels]
+        blocks = ops.reshape(own, (batch * rows, columns, factor, factor * self.channels))
+        return ops.reshape(ops.swapaxes(blocks, 1, 2), (batch, rows * factor, columns * factor, self.channels))
+
+    def compute_output_shape(self, input_shape: Shape) -> Shape:
+        return (input_shape[0], *(side and side * self.factor for side in input_shape[1:3]), self.channels)
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "start": self.start, "channels": self.channels, "factor": self.factor}

@@ -23,6 +23,7 @@ from keras_condnets.layers.described import TaskName, numbered
 from keras_condnets.types import Tensor
 
 Normalization: TypeAlias = Literal["batch", "group", "local", "none"]
+Modulate: TypeAlias = Literal["all", "encoder", "decoder"]
 
 PARALLEL_CHANNELS = 25
 CENTERING_WINDOW = 25
@@ -112,10 +113,16 @@ class Normalizer:
     groups: int | None = None
     conditional: bool = False
     grid: int | None = None
+    condition: Tensor | None = None
+    """A map with an entry for each `cell` x `cell` pixels of the image, to modulate the layers with at once."""
+    cell: int = 1
+    modulate: Modulate = "all"
 
     def __post_init__(self) -> None:
         if self.kind not in (None, *get_args(Normalization)):
             raise unknown("normalization", self.kind, get_args(Normalization))
+        if self.modulate not in get_args(Modulate):
+            raise unknown("part to modulate", self.modulate, get_args(Modulate))
 
     @property
     def removes_bias(self) -> bool:
@@ -123,6 +130,18 @@ class Normalizer:
 
     def __call__(self, x: Tensor, name: str, stride: int = 1) -> Tensor:
         """`stride` is how many pixels of the image each pixel of `x` stands for."""
+        if self.condition is None or not in_part(name, self.modulate):
+            return self._plain(x, name, stride)
+        settings: dict[str, Any] = {"kind": "batch", "momentum": 0.9, "epsilon": 1e-5}
+        if self.kind == "group":
+            groups = self.groups and math.gcd(self.groups, x.shape[-1])
+            settings = {"kind": "group", "groups": groups, "window": self.grid and WINDOW}
+        elif self.kind != "batch":
+            x, name = self._plain(x, name, stride), f"{name}_modulation"
+            settings = {"kind": "none", "center": False, "scale": False}
+        return ConditionalNormalization(**settings, cell=self.cell // stride, name=name)([x, self.condition])
+
+    def _plain(self, x: Tensor, name: str, stride: int) -> Tensor:
         cell = self.grid and self.grid // stride
         if self.kind == "batch":  # Keras's momentum of 0.99 leaves the statistics of a short run far behind.
             return layers.BatchNormalization(momentum=0.9, epsilon=1e-5, name=name)(x)
@@ -139,6 +158,11 @@ class Normalizer:
         settings = {"padding": "same", "use_bias": not self.removes_bias, "kernel_initializer": "he_normal"}
         x = layers.Conv2D(width, size, **settings, name=f"{name}_conv")(x)
         return layers.ReLU(name=f"{name}_relu")(self(x, f"{name}_norm", stride))
+
+
+def in_part(name: str, modulate: str) -> bool:
+    """Whether the layer of this name lies in the part of a model that is to be modulated."""
+    return modulate == "all" or name.startswith("decoder") == (modulate == "decoder")
 
 
 def hidden_layer(x: Tensor, units: int, name: str) -> Tensor:

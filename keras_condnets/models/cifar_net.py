@@ -8,6 +8,7 @@ from keras import layers
 
 from keras_condnets.layers.arguments import channel_counts, whole
 from keras_condnets.models.blocks import (
+    Modulate,
     Normalization,
     Normalizer,
     classifier_head,
@@ -17,7 +18,7 @@ from keras_condnets.models.blocks import (
     similarity,
     standardize,
 )
-from keras_condnets.models.conditioning import Metadata, Modulate, conditional_if
+from keras_condnets.models.conditioning import Metadata, conditional_if
 
 
 @factory

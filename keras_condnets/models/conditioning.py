@@ -13,18 +13,20 @@ from keras_condnets.errors import InputError, unknown
 from keras_condnets.layers import AuxiliaryNetwork, ConditionalNormalization
 from keras_condnets.layers.arguments import MAX_WIDTH, whole
 from keras_condnets.layers.metadata import Column, columns_of
-from keras_condnets.models.blocks import WINDOW
+from keras_condnets.models.blocks import WINDOW, Modulate, in_part
 from keras_condnets.models.description import measured
 from keras_condnets.models.graph import Rewriter, all_layers, copy_of, graph_of
+from keras_condnets.models.pretrained import backbone_layers
 from keras_condnets.models.receptive_field import ReceptiveField, calls, tiling
+from keras_condnets.types import Tensor
 
 Metadata: TypeAlias = Mapping[str, Any]
 """For each column: a list of categories, a `(low, high)` tuple, or all of its training values."""
-Modulate: TypeAlias = Literal["all", "encoder", "decoder"]
 
+HIDDEN = 64
 AUXILIARY_SIZES = ("hidden", "widths", "pool", "window")
-KINDS = {layers.BatchNormalization: "batch", layers.GroupNormalization: "group"}
-NORMALIZATIONS = (*KINDS, layers.LayerNormalization, ConditionalNormalization, ours.LocalContextNormalization)
+KINDS = {layers.BatchNormalization: "batch", layers.GroupNormalization: "group", layers.LayerNormalization: "layer"}
+NORMALIZATIONS = (*KINDS, ConditionalNormalization, ours.LocalContextNormalization)
 PREPROCESSING = (layers.Rescaling, layers.Normalization, layers.Resizing, ours.Described, ours.Resize, ours.PadToGrid)
 
 
@@ -32,9 +34,9 @@ def conditionalize(
     model: keras.Model,
     metadata: Metadata,
     *,
-    kind: Literal["batch", "group"] | None = None,
+    kind: Literal["batch", "group", "layer"] | None = None,
     modulate: Modulate | Collection[str] = "all",
-    hidden: int = 64,
+    hidden: int = HIDDEN,
     windowed: bool = True,
     **auxiliary: Any,
 ) -> keras.Model:
@@ -51,14 +53,14 @@ def conditionalize(
             network sees the first that holds images. If it is conditional already, its
             auxiliary network gets a head for the new `metadata`, and nothing else changes.
         metadata: For each column: a list of categories, a `(low, high)` tuple, or all of its training values.
-        kind: Give the layers batch or group statistics, whichever they had. That does change the model's predictions.
+        kind: Give the layers these statistics, whichever they had. That does change the model's predictions.
         modulate: Which normalisation layers: `"all"`, a U-Net's `"encoder"` or `"decoder"`, or a list of names.
+            A backbone built with `fine_tuning="frozen"` is left out, unless its layers are named.
         hidden: The width of the MLP between `z` and the modulation. The paper has 1024.
         windowed: For a dense model that `PadToGrid` begins and that tiles exactly, make the condition a map.
         **auxiliary: For `layers.AuxiliaryNetwork`: `widths`, `pool`, `window`, `direct`.
     """
     graph, columns = graph_of(model), columns_of(metadata)
-    hidden = whole("hidden", hidden, 1, MAX_WIDTH)
     for key in auxiliary.keys() - {*AUXILIARY_SIZES, "direct"}:
         raise unknown("argument of conditionalize", key, ("kind", "modulate", "windowed", "direct", *AUXILIARY_SIZES))
     if kind not in (None, *KINDS.values()):
@@ -69,6 +71,8 @@ def conditionalize(
         if kind not in (None, *kinds) or modulate != "all" or any(config.get(k) != v for k, v in auxiliary.items()):
             raise InputError(f"{model.name} is conditional already, so only its metadata can change.")
         return _NewMetadata(columns).rewrite(graph)
+    if any(getattr(layer, "scale_kernel", None) is not None for layer in all_layers(graph)):
+        raise InputError(f"{model.name} is conditional already, with no head for metadata. Build it with `metadata=`.")
     if not any(len(x.shape) == 4 for x in graph.inputs):
         raise InputError(f"Expected a model with an input of images. Received: {[x.shape for x in graph.inputs]}")
     chosen = _chosen(graph, modulate)
@@ -86,6 +90,8 @@ def conditional_if(
     windowed: bool = True,
 ) -> keras.Model:
     """How every factory ends. So a conditional model and its plain twin start from the same weights, seed for seed."""
+    if isinstance(auxiliary, Mapping) and "backbone" in auxiliary:
+        raise InputError("Only `unet` takes a pretrained auxiliary network. For labels, use `classifier`.")
     if metadata is None:
         return measured(model)
     if not isinstance(auxiliary, Mapping | None):
@@ -93,6 +99,13 @@ def conditional_if(
     for key in (auxiliary or {}).keys() - AUXILIARY_SIZES:
         raise unknown("size of the auxiliary network", key, AUXILIARY_SIZES)
     return conditionalize(model, metadata, modulate=modulate, direct=direct, windowed=windowed, **auxiliary or {})
+
+
+def condition_from(z: Tensor, hidden: int) -> Tensor:
+    """The hidden layer of the modulation MLP. Its last layer is the kernels of each `ConditionalNormalization`."""
+    x = layers.Dense(whole("hidden", hidden, 1, MAX_WIDTH), activation="relu", name="modulation_hidden")(z)
+    # Adam's steps have one size for every weight, so without this a wider MLP would change faster.
+    return layers.Rescaling(1 / math.sqrt(hidden), name="condition")(x)
 
 
 def auxiliary_network(model: keras.Model) -> AuxiliaryNetwork:
@@ -126,24 +139,31 @@ def _chosen(model: keras.Model, modulate: str | Collection[str]) -> set[keras.La
         raise unknown("part to modulate", modulate, ("all", "encoder", "decoder"))
     else:
         for layer in all_layers(model):
-            if layer not in found and any(weight.name in ("gamma", "moving_mean") for weight in layer.weights):
+            if layer not in found and _hides_normalization(layer):
                 raise InputError(
                     f"Layer {layer.name!r} is subclassed and has normalisation inside, which cannot be rewritten. "
                     "Rebuild it as a functional model, or name the layers to convert with `modulate=[...]`."
                 )
-        if modulate != "all":
-            found = [layer for layer in found if layer.name.startswith("decoder") == (modulate == "decoder")]
+        frozen = set(backbone_layers(model, "frozen"))
+        found = [layer for layer in found if in_part(layer.name, modulate) and layer not in frozen]
     if not found:
         part = "" if modulate == "all" else f" for modulate={modulate!r}"
         raise InputError(f"{model.name} has no normalisation layers{part}, so there is nothing to modulate.")
     for layer in found:
         rank, axes = len(layer.output.shape), keras.tree.flatten(getattr(layer, "axis", -1))
-        if rank not in (2, 4) or axes not in ([-1], [rank - 1]):
+        if rank not in (2, 3, 4) or axes not in ([-1], [rank - 1]):
             raise InputError(
                 f"Layer {layer.name!r} normalises axis {axes} of shape {layer.output.shape}. Only the last axis of "
-                "vectors and of channels-last maps can be modulated. Leave it out with `modulate=[...]`."
+                "vectors, tokens and channels-last maps can be modulated. Leave it out with `modulate=[...]`."
             )
     return set(found)
+
+
+def _hides_normalization(layer: keras.Layer) -> bool:
+    """A lone `gamma` of the layer's own is only a scale, as in LayerScale."""
+    inner = (weight.name == "gamma" and weight.path.split("/")[-2:-1] != [layer.name] for weight in layer.weights)
+    names = {weight.name for weight in layer.weights}
+    return any(inner) or "moving_mean" in names or names >= {"gamma", "beta"}
 
 
 def _cells(model: keras.Model, chosen: set[keras.Layer]) -> tuple[ours.PadToGrid | None, dict[keras.Layer, float]]:
@@ -200,20 +220,19 @@ class _Conditioner(Rewriter):
         if self.context is None:
             # A nested model pads the image out of the auxiliary network's sight.
             z, _ = self.network(copy_of(self.pad, name="auxiliary_pad")(self.image) if self.pad else self.image)
-            hidden = layers.Dense(self.hidden, activation="relu", name="modulation_hidden")(z)
-            # Adam's steps have one size for every weight, so without this a wider MLP would change faster.
-            self.context = layers.Rescaling(1 / math.sqrt(self.hidden), name="condition")(hidden)
+            self.context = condition_from(z, self.hidden)
 
     def _replacement(self, layer: keras.Layer) -> dict[str, Any] | None:
         """The settings of a `ConditionalNormalization` that can stand in for `layer`, if one can."""
         config = layer.get_config()
         kind = config.get("kind") if type(layer) is ConditionalNormalization else KINDS.get(type(layer))
-        unusual = any(value for key, value in config.items() if key.endswith(("_regularizer", "_constraint", "renorm")))
+        extras = ("_regularizer", "_constraint", "renorm", "rms_scaling")
+        unusual = any(value for key, value in config.items() if key.endswith(extras))
         if kind is None or unusual or not layer.trainable:
             if self.kind not in (None, kind):
                 raise InputError(
                     f"`kind` cannot change the statistics of layer {layer.name!r}. It is frozen, has a regulariser, a "
-                    "constraint or renorm, or is neither a batch nor a group normalisation."
+                    "constraint or renorm, or is not a batch, group or layer normalisation."
                 )
             return None
         keys = {"name", "dtype", "epsilon", "momentum", "center", "scale", "synchronized"}

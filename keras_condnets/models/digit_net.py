@@ -8,6 +8,7 @@ from keras import layers
 
 from keras_condnets.layers.arguments import whole
 from keras_condnets.models.blocks import (
+    Modulate,
     Normalization,
     Normalizer,
     classifier_head,
@@ -16,7 +17,7 @@ from keras_condnets.models.blocks import (
     hidden_layer,
     similarity,
 )
-from keras_condnets.models.conditioning import Metadata, Modulate, conditional_if
+from keras_condnets.models.conditioning import Metadata, conditional_if
 
 
 @factory

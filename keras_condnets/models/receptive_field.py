@@ -9,14 +9,17 @@ import keras
 from keras import layers
 
 from keras_condnets import layers as ours
-from keras_condnets.models.graph import graph_of, is_graph
+from keras_condnets.layers.grid import PackMaps, UnpackMap
+from keras_condnets.layers.resize import ResizeLike, ResizeToPatches
+from keras_condnets.layers.transformer import ScaledResidual
+from keras_condnets.models.graph import all_layers, graph_of, is_graph
 from keras_condnets.types import Tensor
 
 POINTWISE = (
     *(layers.Activation, layers.ReLU, layers.LeakyReLU, layers.ELU, layers.Softmax, layers.Identity, layers.Dense),
     *(layers.Add, layers.Subtract, layers.Multiply, layers.Average, layers.Maximum, layers.Concatenate),
     *(layers.BatchNormalization, layers.Normalization, layers.Rescaling, layers.Dropout, layers.SpatialDropout2D),
-    *(layers.ZeroPadding2D, ours.Described, ours.CropLike, ours.BackboneInput),
+    *(layers.ZeroPadding2D, ours.Described, ours.CropLike, ours.BackboneInput, ScaledResidual),
 )
 SLIDING = (layers.Conv2D, layers.DepthwiseConv2D, layers.SeparableConv2D, layers.MaxPooling2D, layers.AveragePooling2D)
 
@@ -51,6 +54,8 @@ def tiling(model: keras.Model) -> dict[str, Any]:
     if len(model.outputs[0].shape) != 4 or any(model.inputs[0].shape[1:3]):
         return {"grid": 1, "halo": None}
     whole = receptive_fields(model)[id(model.outputs[0])]
+    if math.isinf(whole.halo) and any(isinstance(layer, ResizeLike) for layer in all_layers(model)):
+        return {"grid": 1, "halo": None}  # Features that are resized to fit the image lie on no grid.
     halo = whole.halo + min(whole.indirect, INDIRECT_CELLS * whole.grid)
     return {"grid": whole.grid, "halo": None if math.isinf(halo) else math.ceil(halo / whole.grid) * whole.grid}
 
@@ -89,8 +94,16 @@ def _merged(inputs: list[ReceptiveField]) -> ReceptiveField:
 
 def _after(layer: Any, before: ReceptiveField) -> ReceptiveField:
     zoom, cell, radius, indirect = 1.0, 1, math.inf, 0
-    if isinstance(layer, POINTWISE) or type(layer).__name__ in ("Add", "Multiply", "Concatenate", "Relu"):
+    if (
+        isinstance(layer, POINTWISE)
+        or type(layer).__name__ in ("Add", "Multiply", "Concatenate", "Relu")
+        or (isinstance(layer, layers.LayerNormalization) and keras.tree.flatten(layer.axis) in ([-1], [3]))
+    ):
         radius = 0
+    elif isinstance(layer, PackMaps | UnpackMap):
+        zoom, radius = max(layer.factors) if isinstance(layer, PackMaps) else 1 / layer.factor, 0
+    elif isinstance(layer, ResizeToPatches):
+        zoom = 1 / layer.factor
     elif isinstance(layer, ours.PadToGrid):
         cell, radius = layer.grid, 0
     elif isinstance(layer, SLIDING) and len(set(layer.strides)) == 1:

@@ -13,6 +13,7 @@ from keras_condnets.layers.arguments import whole
 from keras_condnets.models.backbones.backbone import download
 from keras_condnets.models.backbones.residual import resnet_maps
 from keras_condnets.models.blocks import (
+    Modulate,
     Normalization,
     Normalizer,
     classifier_head,
@@ -21,7 +22,7 @@ from keras_condnets.models.blocks import (
     similarity,
     standardize,
 )
-from keras_condnets.models.conditioning import Metadata, Modulate, conditional_if
+from keras_condnets.models.conditioning import Metadata, conditional_if
 from keras_condnets.models.description import redescribe
 from keras_condnets.models.insertion import insert_similarity
 from keras_condnets.models.pretrained import Start
@@ -66,7 +67,7 @@ def resnet(
     if weights and (width, stem_stride, parallel) not in ((64, 4, None), (64, 4, True)):
         raise InputError("ImageNet weights need width=64, stem_stride=4 and, with NSL, the parallel stream.")
     normalize = Normalizer(normalization, groups, conditional=metadata is not None)
-    start = Start(f"resnet{depth}", weights) if weights else None
+    start = Start(f"resnet{depth}", weights, "full") if weights else None
     image, x = classifier_input(num_classes, 3 if start else channels, input_size)
     x = start.enter(standardize(x, imagenet=True)) if start else standardize(x)
     after_stem = None if start else lambda x: similarity(x, neighborhood, parallel)

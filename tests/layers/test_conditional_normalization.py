@@ -340,7 +340,7 @@ def test_synchronized_replicas_give_one_devices_statistics_and_gradients():
         ({"kind": "batch", "window": 3}, [(2, 4, 4, 8)], "need kind='group'"),
         ({"epsilon": 0}, [(2, 8)], "`epsilon` must be positive"),
         ({"momentum": 2}, [(2, 8)], "`momentum` must be a finite number between 0 and 1"),
-        ({}, [(2, 4, 8)], "The features must be"),
+        ({}, [(2, 4, 4, 4, 8)], "The features must be"),
         ({}, [(2, 8), (2,)], "The condition must be"),
         ({"window": 3}, [(2, 8)], "needs features with height and width"),
         ({}, [(2, 8), (2, 1, 1, 3)], "needs features with height and width"),
@@ -351,3 +351,15 @@ def test_synchronized_replicas_give_one_devices_statistics_and_gradients():
 def test_mistakes_are_named(settings, shapes, message):
     with pytest.raises(InputError, match=message):
         ConditionalNormalization(**settings)(pack(*(noise(*shape) for shape in shapes)))
+
+
+@pytest.mark.parametrize("shape", [(2, 6), (2, 5, 6), (2, 3, 4, 6)])
+def test_layer_statistics_of_vectors_tokens_and_maps(shape):
+    rng = np.random.default_rng(0)
+    x, z = rng.normal(3, 2, shape).astype("float32"), rng.normal(size=(2, 4)).astype("float32")
+    layer = ConditionalNormalization("layer")
+    layer([x, z])
+    layer.set_weights(weights := [rng.normal(size=weight.shape) for weight in layer.weights])
+    scale, shift = ((weights[i] + z @ weights[i + 2]).reshape(2, *[1] * (x.ndim - 2), 6) for i in (0, 1))
+    normalized = (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + 1e-3)
+    np.testing.assert_allclose(layer([x, z]), normalized * scale + shift, atol=1e-5)

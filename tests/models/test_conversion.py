@@ -190,3 +190,37 @@ def test_a_model_may_take_more_than_images():
     model = conditionalize(original, SITES)
     np.testing.assert_allclose(model(batch), original(batch), atol=1e-5)
     assert kc.training.with_metadata(model)(batch)["metadata"].shape == (4, 2)
+
+
+def hand_written_transformer():
+    image = keras.Input((32, 32, 3))
+    x = layers.Reshape((16, 8))(layers.Conv2D(8, 8, 8)(layers.Rescaling(1 / 255)(image)))
+    y = layers.LayerNormalization()(x)
+    x = x + layers.MultiHeadAttention(2, 4)(y, y)
+    x = x + keras.ops.gelu(layers.Dense(8, "gelu")(layers.LayerNormalization()(x)), approximate=False)
+    return keras.Model(image, layers.Dense(2, "softmax")(layers.GlobalAveragePooling1D()(x)))
+
+
+def small_convnext():
+    """Keras's own, with fewer and narrower blocks, and a convolution with wider groups after it."""
+    settings = {"weights": None, "include_top": False, "input_shape": (32, 32, 3), "layer_scale_init_value": 0.5}
+    base = keras.src.applications.convnext.ConvNeXt([1, 0, 0, 0], [4, 8, 8, 8], **settings)
+    x = layers.GlobalAveragePooling2D()(layers.Conv2D(6, 1, groups=2, bias_initializer="uniform")(base.output))
+    return keras.Model(base.input, layers.Dense(2, "softmax")(x))
+
+
+@pytest.mark.parametrize("make", [hand_written_transformer, small_convnext])
+def test_layer_normalisation_becomes_conditional_and_exports(make, tmp_path):
+    original = as_if_trained(make())
+    model = conditionalize(original, SITES)
+    np.testing.assert_allclose(model(IMAGES), original(IMAGES), atol=1e-5)
+    for layer in all_layers(model):
+        assert not isinstance(layer, layers.LayerNormalization)
+        if isinstance(layer, kc.layers.ConditionalNormalization):
+            layer.shift_kernel.assign(keras.random.normal(layer.shift_kernel.shape))
+    assert np.abs(model(IMAGES) - original(IMAGES)).max() > 1e-3
+    ported = kc.models.portable(model)
+    assert kc.models.portable(ported) is ported
+    np.testing.assert_allclose(ported(IMAGES), model(IMAGES), atol=1e-5)
+    for format in ("savedmodel", "onnx") if keras.backend.backend() == "tensorflow" else ():
+        kc.serving.export(ported, tmp_path / format, format=format)  # It compares the export with Keras.

@@ -22,21 +22,27 @@ class Backbone:
 
     Attributes:
         maps: Builds its first so many stages on the pixels, and gives their feature maps by stride.
-        layers: A regular expression for the names of its layers that have weights.
+        vector: Builds all of it, and gives one feature vector for each image.
+        layers: A regular expression for the names of its layers that have weights or normalise.
+        low_rank: One for the dense and convolutional layers, without activation, that low-rank fine-tuning changes.
         stem: The layer that NSL follows.
         read: Gives the value of a variable, from the published tensors, its layer's name and its own name.
         repository: On Hugging Face.
         sha256: Of that repository's weights.
         family: How the names of other repositories with the same tensors begin, if there are any.
+        patch: For a transformer, the side of its patches. It gives one map, whatever the number of stages.
     """
 
     maps: Callable[[Tensor, Normalizer, int], dict[int, Tensor]]
+    vector: Callable[[Tensor, Normalizer], Tensor]
     layers: str
+    low_rank: str
     stem: str
     read: Callable[[Mapping[str, Array], str, str], Array]
     repository: str
     sha256: str
     family: str | None = None
+    patch: int | None = None
 
     def fetch(self, weights: PathLike = "pretrained") -> Path:
         """The file that a factory's `weights` names. The published one is checked against its SHA-256."""

@@ -58,6 +58,10 @@ def _convolution(x: Tensor, width: int, size: int, step: int, name: str) -> Tens
     return layers.Conv2D(width, size, step, padding, use_bias=False, kernel_initializer="he_normal", name=name)(x)
 
 
+def _vector(pixels: Tensor, normalize: Normalizer, depth: int) -> Tensor:
+    return layers.GlobalAveragePooling2D(name="pool")(resnet_maps(pixels, normalize, 4, depth)[32])
+
+
 def _read(tensors: Mapping[str, Array], layer: str, variable: str) -> Array:
     return from_torch(tensors[f"{layer.replace('_', '.')}.{TORCH_NAMES[variable]}"])
 
@@ -66,6 +70,8 @@ def _resnet(depth: int, sha256: str) -> Backbone:
     """With torchvision's weights. timm's own score higher on ImageNet, and transfer less well."""
     return Backbone(
         maps=partial(resnet_maps, depth=depth),
+        vector=partial(_vector, depth=depth),
+        low_rank=r"layer\d_\d_conv\d",
         layers=r"(conv|bn)1|layer\d_.*",
         stem="stem_pool",
         read=_read,
