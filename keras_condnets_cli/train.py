@@ -21,11 +21,18 @@ def train(
     columns: options.Columns = None,
     drop_leaks: options.DropLeaks = False,
     changes: options.Changes = None,
+    positive: Annotated[str | None, typer.Option(metavar="CLASS", help="Of two classes, the one to detect.")] = None,
+    sensitivity: Annotated[
+        float | None,
+        typer.Option(metavar="SHARE", help="Choose the threshold that finds this share of it, as in 0.95."),
+    ] = None,
     mirrored: Annotated[bool, typer.Option("--mirrored", help="Use every GPU of this machine.")] = False,
     overwrite: options.Overwrite = False,
 ) -> None:
     """Train a model. Run the same command again to resume."""
     wanted = options.recipe_changes(start, epochs, metadata, hold_out, columns, drop_leaks, changes)
+    named = {"data.positive": positive, "training.sensitivity": sensitivity}
+    wanted |= {key: value for key, value in named.items() if value is not None}
     with library():
         import keras_condnets as kc
 
@@ -34,6 +41,8 @@ def train(
     rows = [(part, name, *map(percent, scores.values())) for part in parts for name, scores in parts[part].items()]
     print_table(["", "domain", *(name.replace("_", " ") for name in card["validation"])], rows, text_columns=2)
     say(card["run"]["selection_rule"])
+    if len(names := card["description"]["class_names"]) <= 2:
+        say(f"The threshold for {names[-1]!r} is {card['description']['threshold']:.3g}.")
     if "split" in card["data"]:
         for domain, count in card["data"]["split"]["test_left_out"].items():
             say(f"Left out {count:,} test image(s) of {domain}, which the starting weights had seen.")

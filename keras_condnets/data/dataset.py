@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
@@ -11,11 +11,12 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from keras_condnets.data.columns import as_domains, as_metadata, find_column
+from keras_condnets.data.columns import as_domains, as_metadata, find_column, text_key
 from keras_condnets.data.images.intensity import find_sensors
 from keras_condnets.data.images.source import ImageSource
+from keras_condnets.data.images.windows import Window, window_of
 from keras_condnets.data.options import DataOptions
-from keras_condnets.errors import InputError
+from keras_condnets.errors import InputError, unknown
 from keras_condnets.layers.described import TaskName
 from keras_condnets.layers.sensor import Sensor
 from keras_condnets.types import Array
@@ -141,6 +142,39 @@ class Dataset:
         if not isinstance(index, slice) and not index.size:
             index = slice(0)
         return replace(self, table=self.table.iloc[index].reset_index(drop=True), _positions=self._positions[index])
+
+    def with_positive(self, name: str) -> Self:
+        """The same examples, with this one of their two labels as the second class."""
+        names = [text_key(known) for known in self.class_names]
+        if self._targets.labels is None or len(names) != 2:
+            raise InputError(f"`positive` is for a label of two classes, and {self.name} has none.")
+        if text_key(name) not in names:
+            raise unknown("class", name, self.class_names)
+        if name == self.class_names[1] or (name not in self.class_names and text_key(name) == names[1]):
+            return self
+        labels = 1 - self._targets.labels
+        return replace(self, _targets=Targets(lambda i: int(labels[i]), self.class_names[::-1], labels, labels))
+
+    def central(self, side: int) -> Self:
+        """The same examples, with images and masks cut to at most `side` pixels about their centres."""
+        images, targets = self._images, self._targets
+
+        def window(position: int) -> Window:
+            lengths = images.sizes[position].tolist()
+            return window_of((max(0, (n - side) // 2), min(n, (n + side) // 2)) for n in lengths)
+
+        @contextmanager
+        def open_part(position: int, sensors: tuple[Sensor, ...]) -> Iterator[ImageSource]:
+            with images.open(position, sensors) as image:
+                yield image.part(window(position))
+
+        sizes = {key: self.table[key].clip(upper=side) for key in ("height", "width")}
+        return replace(
+            self,
+            table=self.table.assign(**sizes),
+            _images=replace(images, open=open_part),
+            _targets=replace(targets, read=lambda position: targets.read(position)[window(position)]),
+        )
 
     def with_domain(self, column: str) -> Self:
         """The same examples, with the values of `column` as their domains. An empty cell is the domain "unknown"."""

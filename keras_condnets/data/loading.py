@@ -61,7 +61,8 @@ def load(
     table = with_image_columns(listing.table, images)
     if not options.drop_leaks:
         report_divided_groups(table, table["split"].replace("", "train"), listing.problems)
-    return _checked(listing, task, table, options, images, targets)
+    dataset = _checked(listing, task, table, options, images, targets)
+    return dataset.with_positive(options.positive) if options.positive and not class_names else dataset
 
 
 def load_unlabelled(

@@ -28,6 +28,7 @@ class DataOptions(BaseModel):
             name leaves the role unfilled.
         task: Needed only if the data has several kinds of target, or to read masks as instances for detection.
         classes: The class names, in the order wanted. For labels or masks of class indices, the name of each.
+        positive: Of two labels, the one that a threshold, AUC and sensitivity are about. It becomes the second class.
         mask_values: For each class, its value(s) or "#rrggbb" colour(s) in the masks.
         mask_threshold: Reads masks with soft edges as two classes, split at this value.
         mask_suffix: What a mask's file name adds to its image's, as in "_2ndHO".
@@ -50,6 +51,7 @@ class DataOptions(BaseModel):
     columns: dict[str, str] = {}
     task: TaskName | None = None
     classes: tuple[str, ...] | None = None
+    positive: str | None = None
     mask_values: dict[str, Annotated[tuple[_MaskValue, ...], BeforeValidator(_listed)]] = {}
     mask_threshold: PositiveInt | None = None
     mask_suffix: str | None = None

@@ -9,6 +9,9 @@ from keras_condnets.tasks import losses, metrics
 from keras_condnets.tasks.task import Tally, Task
 from keras_condnets.types import Array, Size, Tensor
 
+FEWEST_FOR_THRESHOLD = 10
+"""Validation examples of each class, with fewer of which a half is the safer threshold."""
+
 
 def choose_class(probabilities: Tensor, threshold: float) -> Tensor:
     """The likeliest class or, of two, the second wherever it reaches `threshold`. NumPy in gives NumPy out."""
@@ -73,6 +76,20 @@ class Classification(Task):
             }
 
         return score
+
+    def best_threshold(self, stats: Tally) -> float:
+        """For the best balanced accuracy. Each example counts softly, or a few near the threshold would decide it."""
+        positive = stats["truth"] == 1
+        if self.classes != 2 or min(positive.sum(), (~positive).sum()) < FEWEST_FOR_THRESHOLD:
+            return self.description.threshold
+        log_odds = np.diff(np.log(np.maximum(stats["probabilities"], 1e-30)))[:, 0]
+        width, thresholds = log_odds.std() * len(log_odds) ** -0.2 + 1e-6, np.arange(5, 96) / 100
+        above = np.tanh((log_odds[:, None] - np.log(thresholds / (1 - thresholds))) / width)
+        return metrics.best_of(thresholds, above[positive].mean(axis=0) - above[~positive].mean(axis=0))
+
+    def recalls(self, stats: Tally) -> tuple[Array, Array]:
+        scores = np.sort(stats["probabilities"][stats["truth"] == 1, 1])
+        return np.append(0, scores), np.append(len(scores), len(scores) - np.searchsorted(scores, scores))
 
 
 def _auc_cells(scores: Array, positive: Array) -> tuple[Array, int]:

@@ -71,6 +71,10 @@ class Detection(Task):
         matched, found, true = stats["counts_by_threshold"].sum(axis=0).T
         return metrics.best_of(THRESHOLDS, 2 * matched / np.maximum(found + true, 1))
 
+    def recalls(self, stats: Tally) -> tuple[Array, Array]:
+        matched, _, true = stats["counts_by_threshold"].sum(axis=0).T
+        return np.append(THRESHOLDS[0], THRESHOLDS), np.append(true[0], matched)
+
     def _peaks(self, heat: Tensor, threshold: float) -> Tensor:
         """`(batch, height, width)`: pixels that reach the threshold and are the highest within `point_radius`."""
         side = 2 * self.description.point_radius + 1

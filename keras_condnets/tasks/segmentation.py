@@ -10,6 +10,7 @@ from keras_condnets.types import Array, Size, Tensor
 
 # AUC and the threshold come from a histogram of log-odds, which stays fine near 0 and 1, where most pixels lie.
 LOG_ODDS, BINS = 16, 1024
+THRESHOLDS = 1 / (1 + np.exp(LOG_ODDS - np.arange(BINS) * (2 * LOG_ODDS / BINS)))
 
 
 class Segmentation(Task):
@@ -80,8 +81,10 @@ class Segmentation(Task):
         if self.classes != 2 or not stats["confusion"][:, 1].any():
             return self.description.threshold
         false, true = np.cumsum(stats["histogram"].sum(axis=0)[:, ::-1], axis=1)[:, ::-1]
-        thresholds = 1 / (1 + np.exp(LOG_ODDS - np.arange(BINS) * (2 * LOG_ODDS / BINS)))
-        return metrics.best_of(thresholds, 2 * true / (true + false + true[0]))
+        return metrics.best_of(THRESHOLDS, 2 * true / (true + false + true[0]))
+
+    def recalls(self, stats: Tally) -> tuple[Array, Array]:
+        return THRESHOLDS, np.cumsum(stats["histogram"].sum(axis=0)[1, ::-1])[::-1]
 
 
 def _at_size(probabilities: Array, size: Size) -> Array:

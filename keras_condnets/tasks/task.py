@@ -129,6 +129,17 @@ class Task(ABC):
         """The threshold at which these examples score best, where the task has one to choose."""
         return self.description.threshold
 
+    @abstractmethod
+    def recalls(self, stats: Tally) -> tuple[Array, Array]:
+        """Thresholds in rising order, and how many of the true positives reach each. The first counts them all."""
+
+    def threshold_at(self, stats: Tally, sensitivity: float) -> float:
+        """The highest threshold at which these examples have this sensitivity."""
+        thresholds, found = self.recalls(stats)
+        if not found[0]:
+            raise InputError("The validation data has no positive example, so no threshold gives a sensitivity.")
+        return float(np.clip(thresholds[found >= sensitivity * found[0]][-1], 1e-7, 1 - 1e-7))
+
 
 def stack(stats: Sequence[Tally]) -> Tally:
     """Join examples' statistics along a new first axis, from which any subset or resample can then be scored."""

@@ -27,8 +27,9 @@ from keras_condnets.training.augment import (
     warp,
     window_side,
 )
+from keras_condnets.training.defaults import crops_per_example, working_sizes
 from keras_condnets.training.metadata_trainer import encode_metadata
-from keras_condnets.training.plan import Plan, crops_per_example, working_sizes
+from keras_condnets.training.plan import Plan
 from keras_condnets.types import Array, Tensor
 
 MEMORY = 4 * 2**30
@@ -118,10 +119,12 @@ class Sampler:
 
 Batch: TypeAlias = dict[str, Tensor]
 """`images` and `targets`; as the recipe asks, a `second_view` of the images, `unlabelled` ones and `metadata`."""
+VIEWS = ("images", "second_view", "unlabelled")
+"""The keys of a batch that go through the model."""
 
 
 def batches(plan: Plan, model: keras.Model, first_step: int = 0) -> Generator[Batch, None, None]:
-    """The run's batches from `first_step` on. One thread reads them, and another augments them."""
+    """The run's fresh batches from `first_step` on. One thread reads them, and another augments them."""
     task, augment, side, seed = task_of(model), plan.augment, plan.input_size, plan.recipe.seed
     metadata = _metadata_reader(plan, models.auxiliary_network(model)) if plan.recipe.model.conditional else None
     window = window_side(augment, side) if task.dense else side
@@ -132,7 +135,7 @@ def batches(plan: Plan, model: keras.Model, first_step: int = 0) -> Generator[Ba
             task,
             side=window,
             batch_size=plan.batch_size,
-            steps_per_epoch=plan.steps_per_epoch,
+            steps_per_epoch=plan.fresh_steps,
             seed=seed,
             balance_domains=plan.recipe.training.balance_domains,
             labelled=labelled,
@@ -177,7 +180,7 @@ def batches(plan: Plan, model: keras.Model, first_step: int = 0) -> Generator[Ba
         return batch
 
     def made() -> Generator[Batch, None, None]:
-        with closing(prefetch(read(step) for step in range(first_step, plan.steps))) as examples:
+        with closing(prefetch(read(step) for step in range(first_step, plan.epochs * plan.fresh_steps))) as examples:
             for arrays in examples:
                 with tf.device("CPU"):
                     batch = augmented(**arrays)

@@ -24,6 +24,7 @@ from keras_condnets.inference import Predictor
 from keras_condnets.models.graph import round_kernels
 from keras_condnets.storage import WriteError, staged
 from keras_condnets.tasks import Tally
+from keras_condnets.training.backbone_features import probe, reused_batches
 from keras_condnets.training.batches import batches
 from keras_condnets.training.distribute import Cluster, join_cluster
 from keras_condnets.training.plan import Plan
@@ -43,6 +44,8 @@ class Checkpoint:
     best_epoch: int = 0
     averaged: int = 0
     """How many sets of weights are in `average`."""
+    backbone_share: float = 1
+    """Of its rate, at which the linear probe lets the backbone learn."""
     variables: list[Array] = field(default_factory=list)
     best: list[Array] = field(default_factory=list)
     average: list[Array] = field(default_factory=list)
@@ -178,7 +181,14 @@ def fit(
         raise InputError(
             "The workers found different checkpoints. To resume, all of them must see the same run folder."
         )
-    settings, step, predictor = plan.recipe.training, Step(model, plan, cluster), Predictor(model)
+    settings = plan.recipe.training
+    if settings.probe and not state.history:
+        accuracy, state.backbone_share = probe(model, plan)
+        monitor.console.print(
+            f"A linear probe has a balanced accuracy of {accuracy:.0%}, so the backbone learns at "
+            f"{state.backbone_share:.0%} of its rate."
+        )
+    step, predictor = Step(model, plan, cluster, state.backbone_share), Predictor(model)
     for variable, value in zip(step.variables if state.variables else [], state.variables, strict=True):
         variable.assign(value)
 
@@ -187,7 +197,9 @@ def fit(
         stats = dataset_stats(predictor, plan.splits.validation)
         return selection_score(plan, predictor, stats), stats
 
-    with closing(batches(plan, model, first_step)) as stream, monitor.training(plan, state.history), _in_memory(plan):
+    stream = reused_batches(plan, model, len(state.history)) if plan.reuse > 1 else batches(plan, model, first_step)
+    best = None
+    with closing(stream), monitor.training(plan, state.history), _in_memory(plan):
         for epoch in range(len(state.history), plan.epochs):
             sums: dict[str, float] = defaultdict(float)
             for number in range(epoch * plan.steps_per_epoch, (epoch + 1) * plan.steps_per_epoch):
@@ -201,15 +213,16 @@ def fit(
                 monitor.step(terms["loss"])
 
             weights = step.model.get_weights()
-            score, _ = validate(weights)
+            score, stats = validate(weights)
             state.history.append({"epoch": epoch + 1, **sums, "validation": score})
             if settings.select == "last" or _at_least(score, state.history[state.best_epoch]["validation"]):
-                state.best, state.best_epoch = weights, epoch
+                state.best, state.best_epoch, best = weights, epoch, (score, stats)
             state.variables, state.seconds = [v.numpy() for v in step.variables], time.monotonic() - began
             save(state)
             monitor.epoch(state.history, plan.epochs, plan.metric)
 
-    kept, (score, stats) = f"epoch {state.best_epoch + 1} of {plan.epochs}", validate(state.best)
+    kept, (score, stats) = f"epoch {state.best_epoch + 1} of {plan.epochs}", best or validate(state.best)
+    model.set_weights(state.best)
     if state.average:
         average_score, average_stats = validate(state.average)
         if settings.select == "last" or _at_least(average_score, score):
@@ -218,7 +231,10 @@ def fit(
             model.set_weights(state.best)
     if settings.precision == "bfloat16":
         round_kernels(model)
-    models.redescribe(model, threshold=predictor.task.best_threshold(stats))
+    if settings.sensitivity:
+        models.redescribe(model, threshold=predictor.task.threshold_at(stats, settings.sensitivity))
+    elif predictor.task.dense or plan.recipe.format > 1:  # In format 1, a classifier keeps the threshold of a half.
+        models.redescribe(model, threshold=predictor.task.best_threshold(stats))
     reason = {
         "validation": f"for the best {plan.metric} on the validation data of the source domains",
         "worst_domain": f"for the best {plan.metric} on the validation data of the worst source domain",

@@ -12,7 +12,7 @@ from keras_condnets.errors import InputError
 from keras_condnets.layers import GradientReversal
 from keras_condnets.models.adapt import head
 from keras_condnets.tasks import losses, task_of
-from keras_condnets.training.batches import Batch
+from keras_condnets.training.batches import VIEWS, Batch
 from keras_condnets.training.metadata_trainer import metadata_loss
 from keras_condnets.training.plan import Plan
 from keras_condnets.types import Tensor
@@ -20,7 +20,6 @@ from keras_condnets.types import Tensor
 Outputs: TypeAlias = dict[str, Tensor]
 """The model's `probabilities` and the tensors that terms ask for, for the views of a batch one after another."""
 
-VIEWS = ("images", "second_view", "unlabelled")
 NO_TARGET = 2**24
 """A target that no task counts."""
 
@@ -148,12 +147,17 @@ class Objective:
     def __init__(self, model: keras.Model, plan: Plan) -> None:
         self.terms = [term(model, plan) for term in LOSS_TERMS if term.is_wanted(plan)]
         tensors = {name: tensor for term in self.terms for name, tensor in term.tensors.items()}
-        self.network = keras.Model(model.inputs[0], {"probabilities": model.outputs[0], **tensors})
+        tensors["probabilities"] = model.outputs[0]
+        split = models.split_frozen(model, tensors) if plan.reuse > 1 else None
+        self.network = split[1] if split else keras.Model(model.inputs[0], tensors)
         self.parts = [*(layer for term in self.terms for layer in term.layers), self.network]
 
     def __call__(self, batch: Batch, progress: Tensor) -> dict[str, Tensor]:
         # One pass for all: apart, each would be normalised by its own batch statistics, which hides how they differ.
-        outputs = self.network(_joined([batch[view] for view in VIEWS if view in batch]), training=True)
+        inputs = _joined([batch[view] for view in VIEWS if view in batch])
+        if features := [batch[key] for view in VIEWS if (key := f"{view}_features") in batch]:
+            inputs = [inputs, ops.cast(_joined(features), self.network.inputs[1].dtype)]
+        outputs = self.network(inputs, training=True)
         values = {term.name: term(batch, outputs, progress) for term in self.terms}
         return {"loss": sum(term.weight * values[term.name] for term in self.terms), **values}
 

@@ -110,6 +110,10 @@ class Training(Settings):
     select: Literal["validation", "worst_domain", "last"] = "validation"
     precision: Literal["float32", "bfloat16"] = "float32"
     xla: bool | None = None
+    probe: NonNegativeInt | None = None
+    reuse: int | None = Field(None, ge=1, le=100)
+    validation_crops: NonNegativeInt | None = None
+    sensitivity: float | None = Field(None, gt=0, le=1)
 
 
 class Augment(Settings):
@@ -133,7 +137,7 @@ class Augment(Settings):
 class Recipe(Settings):
     """A key that is left out is chosen from the data and the task. A run's own `recipe.toml` has them all filled in."""
 
-    format: Literal[1] = 1
+    format: Literal[1, 2] = 2
     seed: int = Field(0, ge=0, lt=2**32)
     about: About = Field(default_factory=lambda: About())
     data: Data
@@ -141,6 +145,10 @@ class Recipe(Settings):
     training: Training = Field(default_factory=lambda: Training.parse({}))
     augment: Augment | None = None
     test: tuple[TestData, ...] = ()
+
+    def choices(self, **options: Any) -> dict[str, Any]:
+        """Without the format, which says how open keys are filled in. It also differs between releases."""
+        return {key: value for key, value in super().choices(**options).items() if key != "format"}
 
     @classmethod
     def of(cls, source: "RecipeLike", changes: Mapping[str, Any] | None = None) -> Self:

@@ -15,10 +15,12 @@ import numpy as np
 
 from keras_condnets import models, zoo
 from keras_condnets.data import Dataset
-from keras_condnets.errors import as_path, require_type
+from keras_condnets.errors import InputError, as_path, require_type
 from keras_condnets.runtime import has_bfloat16
-from keras_condnets.storage import Identity, OutputFolder, locked, writing
+from keras_condnets.storage import IDENTITY, Identity, OutputFolder, locked, read_record, writing
+from keras_condnets.tasks import TASKS
 from keras_condnets.training.build import build_model
+from keras_condnets.training.defaults import BACKBONE
 from keras_condnets.training.distribute import join_cluster
 from keras_condnets.training.exposure import domains_seen_before
 from keras_condnets.training.loop import LOGS, Checkpoint, Diverged, Monitor, draw_curves, fit
@@ -77,14 +79,18 @@ def train(
     check_arguments(recipe, changes, overwrite)
     require_type("dataset", dataset, Dataset | None, "a `kc.data.Dataset`")
     out, cluster = as_path("out", out).absolute(), join_cluster(mirrored)
-    plan = make_plan(Recipe.of(recipe, changes), dataset)
+    partial = out.with_name(f"{out.name}.partial")
+    plan = _plan_as_before(Recipe.of(recipe, changes), dataset, [partial] if overwrite else [partial, out])
+    if not cluster.agree(str(plan.recipe.model.start).endswith(BACKBONE)):
+        raise InputError(
+            "Only some workers have the pretrained weights. Give them to all, or name a start with --from."
+        )
     model = build_model(plan)
     final = _run_folder(out, plan, model)
     final.check(overwrite)
     if (out / CARD).exists() and not overwrite:
         return Run(out, zoo.card(out))
 
-    partial = out.with_name(f"{out.name}.partial")
     with _unfinished(final, partial, overwrite) if cluster.is_chief else tempfile.TemporaryDirectory() as place:
         folder, monitor = Path(place), Monitor(Path(place), verbose and cluster.is_chief)
         monitor.console.print(_announce(plan, model))
@@ -103,6 +109,17 @@ def train(
         draw_curves(outcome.history, plan.metric, folder / CURVES)
     cluster.agree(0)
     return Run(out, card)
+
+
+def _plan_as_before(recipe: Recipe, dataset: Dataset | None, folders: list[Path]) -> Plan:
+    """The plan, with the default start that a run in one of `folders` began with, whatever can be downloaded now."""
+    for folder in folders:
+        if (folder / FIRST_IDENTITY).is_file():
+            return make_plan(recipe.updated({"format": 1}), dataset)
+        if (folder / IDENTITY).is_file() and any((folder / name).is_file() for name in (CHECKPOINT, CARD)):
+            began = read_record(folder / IDENTITY, dict[str, Any]).get("model.from")
+            return make_plan(recipe, dataset, pretrained=str(began).endswith(BACKBONE))
+    return make_plan(recipe, dataset)
 
 
 def check_arguments(recipe: object, changes: object, overwrite: object = False) -> None:
@@ -167,8 +184,11 @@ def _announce(plan: Plan, model: keras.Model) -> str:
         f"{splits.train.task.capitalize()} of {splits.train.name}: {len(splits.train)} images to train on, "
         f"{len(splits.validation)} to validate on, {len(splits.test)} to test on. {splits.rule}",
         f"{plan.recipe.model.start}, {model.count_params():,} parameters, {plan.epochs} epochs, {plan.steps} steps.",
+        *plan.reasons,
         f"Augmentation: {', '.join(f'{key} {value}' for key, value in augment.items()) or 'none'}.",
     ]
+    if len(names := plan.description.class_names) == 2 and TASKS[plan.description.task].target == "label":
+        lines.append(f"The positive class is {names[1]!r}. --positive names the other.")
     if plan.recipe.training.precision == "bfloat16" and not has_bfloat16():
         lines.append("This hardware has no bfloat16, so the steps are taken in float32.")
     if seen := sorted(set(plan.recipe.data.hold_out) & set(domains_seen_before(plan.recipe))):

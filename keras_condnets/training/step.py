@@ -62,7 +62,7 @@ def _moving_statistics(model: keras.Model) -> Iterator[None]:
 
 
 class Step:
-    def __init__(self, model: keras.Model, plan: Plan, cluster: Cluster) -> None:
+    def __init__(self, model: keras.Model, plan: Plan, cluster: Cluster, backbone_share: float = 1) -> None:
         if plan.batch_size % cluster.replicas:
             raise InputError(f"training.batch_size, {plan.batch_size}, must divide among {cluster.replicas} devices.")
         settings = plan.recipe.training
@@ -75,7 +75,9 @@ class Step:
             pretrained = set(map(id, pretrained_variables(self.model)))
             by_share: dict[float, list[keras.Variable]] = defaultdict(list)
             for variable in trained:
-                by_share[settings.pretrained_rate if id(variable) in pretrained else 1].append(variable)
+                by_share[settings.pretrained_rate * backbone_share if id(variable) in pretrained else 1].append(
+                    variable
+                )
             self.groups = [_Group(share, group, _optimizer(settings, group)) for share, group in by_share.items()]
         # XLA's convolutions are slower than oneDNN's on a CPU, and it cannot compile across replicas.
         xla = bool(tf.config.list_physical_devices("GPU")) if settings.xla is None else settings.xla

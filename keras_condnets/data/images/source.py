@@ -226,9 +226,12 @@ class ImageSource:
         if side > min(self.size):
             raise InputError(f"At {self.size[1]} x {self.size[0]}, it is too small for crop = {side}.")
         top, left = ((length - side) // 2 for length in self.size)
-        window = window_of([(top, top + side), (left, left + side)])
+        return self.part(window_of([(top, top + side), (left, left + side)]))
+
+    def part(self, window: Window) -> "ImageSource":
+        """A window of it, at the range of the whole image."""
         part = from_pixels(self.read(window), self.pixel_size, self.valid(window))
-        part.georeference = self.georeference and self.georeference.from_corner(left, top)
+        part.georeference = self.georeference and self.georeference.from_corner(window[1].start, window[0].start)
         return part
 
     def _samples(self, window: Window) -> tuple[Array, Array | None]:

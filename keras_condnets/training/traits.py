@@ -1,0 +1,108 @@
+"""What the training data shows about itself: its symmetries, and the size and position of its objects."""
+
+from typing import Literal, NamedTuple
+
+import numpy as np
+from scipy import stats
+
+from keras_condnets.data import IGNORE, Dataset
+from keras_condnets.data.images.windows import whole
+from keras_condnets.evaluation.scoring import interleaved
+from keras_condnets.types import Array
+
+SAMPLED_IMAGES, SAMPLED_MASKS = 600, 48
+THUMBNAIL, CELLS = 48, 3
+FEWEST_PER_CLASS = 12
+"""With fewer examples, an asymmetry could go unnoticed."""
+SIGNIFICANT, LARGE = 4.5, 0.25
+"""An asymmetry counts from this t statistic and this effect size."""
+
+
+def sample(dataset: Dataset, count: int, groups: Array) -> Dataset:
+    """Up to `count` examples, taken evenly from the groups. Every call gives the same ones."""
+    order = np.random.default_rng(0).permutation(len(dataset))
+    return dataset.select(np.sort(order[interleaved(groups[order])[:count]]))
+
+
+def safe_flips(train: Dataset, dense: bool) -> Literal["none", "horizontal", "all"]:
+    """The flips under which each class looks the same on average, so that they cannot change a label.
+
+    Tissue and aerial images have no orientation, photographs have an up, and digits and chests also a left and right.
+    """
+    if dense:
+        part = sample(train, SAMPLED_MASKS, train.table["domain"].to_numpy())
+        classes = np.arange(1, len(train.class_names))
+        groups = [np.stack([_subsampled(part.target(i))[..., None] == classes for i in range(len(part))])]
+    else:
+        ranks = np.unique(train.labels, return_inverse=True)[1]
+        # Of many classes, the first so many speak for all.
+        part = train.select(ranks < SAMPLED_IMAGES // (2 * FEWEST_PER_CLASS))
+        part = sample(part, SAMPLED_IMAGES, part.labels)
+        size = THUMBNAIL, THUMBNAIL
+        images = np.stack(
+            [image.at(size, nodata=False)(whole(size)).mean(-1, keepdims=True) for image in part.sources()]
+        )
+        groups = [images[part.labels == label] for label in np.unique(part.labels)]
+        if np.median(list(map(len, groups))) < FEWEST_PER_CLASS:
+            return "none"
+        groups.append(images)
+    if any(_differs(group, group[:, :, ::-1]) for group in groups):
+        return "none"
+    return "horizontal" if any(_differs(group, np.rot90(group, axes=(1, 2))) for group in groups) else "all"
+
+
+def _subsampled(mask: Array) -> Array:
+    rows, columns = (((np.arange(THUMBNAIL) + 0.5) * side / THUMBNAIL).astype(int) for side in mask.shape)
+    return np.asarray(mask[np.ix_(rows, columns)])
+
+
+def _differs(images: Array, turned: Array) -> bool:
+    """A paired t-test of each part of the images' layout."""
+    if len(images) < 3:
+        return False
+    differences = _layout(images) - _layout(turned)
+    effect = np.abs(differences.mean(axis=0)) / (differences.std(axis=0, ddof=1) + 1e-4)
+    threshold = stats.t.isf(stats.norm.sf(SIGNIFICANT), len(images) - 1) / np.sqrt(len(images))
+    return bool(effect.max() > max(LARGE, threshold))
+
+
+def _layout(images: Array) -> Array:
+    """In each cell of a coarse grid, the mean level and the strength of edges in four directions."""
+    x = images.astype(np.float32)
+    x = (x - x.mean(axis=(1, 2), keepdims=True)) / (x.std(axis=(1, 2), keepdims=True) + 1e-3)
+    down, across = np.gradient(x, axis=(1, 2))
+    maps = np.concatenate([x, *map(np.abs, (down, across, down + across, down - across))], axis=-1)
+    cell = THUMBNAIL // CELLS
+    return np.asarray(maps.reshape(len(x), CELLS, cell, CELLS, cell, -1).mean(axis=(2, 4)).reshape(len(x), -1))
+
+
+class Objects(NamedTuple):
+    """What masks show of their objects.
+
+    Attributes:
+        thickness: In pixels: twice the area over the perimeter, which is a line's width or a disc's radius.
+        are_framed: Whether objects keep clear of the images' edges, as in whole photographs and unlike in tiles.
+    """
+
+    thickness: float
+    are_framed: bool
+
+
+def measure_objects(train: Dataset) -> Objects:
+    """The thickness is that of the thinner classes, at the median pixel size if the images have one."""
+    part, classes = sample(train, SAMPLED_MASKS, train.table["domain"].to_numpy()), len(train.class_names)
+    zooms = (part.table["pixel_size"] / train.table["pixel_size"].median()).fillna(1)
+    areas, perimeters, on_edge, overall = np.zeros(classes), np.zeros(classes), 0.0, 0.0
+    for i, zoom in enumerate(zooms):
+        mask = part.target(i)
+        marked = (mask != 0) & (mask != IGNORE)
+        on_edge += np.concatenate([marked[0], marked[-1], marked[:, 0], marked[:, -1]]).mean()
+        overall += marked.mean()
+        areas += zoom**2 * np.bincount(mask.ravel(), minlength=classes)[:classes]
+        for one, other in ((mask[1:], mask[:-1]), (mask[:, 1:], mask[:, :-1])):
+            edge = (one != other) & (one != IGNORE) & (other != IGNORE)
+            # Steps along the axes overstate a slanted edge's length, by 4 / pi on average.
+            perimeters += zoom * np.pi / 4 * np.bincount(np.append(one[edge], other[edge]), minlength=classes)
+    present = np.flatnonzero(perimeters[1:]) + 1
+    thickness = np.quantile(2 * areas[present] / perimeters[present], 0.25) if len(present) else THUMBNAIL
+    return Objects(float(thickness), bool(on_edge < overall / 10))
