@@ -57,6 +57,6 @@ $(BIN)/uv:
 
 .venv-jax/.installed: Makefile $(LOCK) | $(BIN)/uv
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .venv-jax
-	$(LOCKED) --python .venv-jax/bin/python keras jax scipy filelock lazy-loader pydantic hypothesis pytest
+	$(LOCKED) --python .venv-jax/bin/python keras jax scipy filelock huggingface-hub lazy-loader pydantic hypothesis pytest
 	$(LOCKED) --python .venv-jax/bin/python --no-deps --editable .
 	touch $@

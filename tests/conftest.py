@@ -8,6 +8,7 @@ os.environ.update(NO_GCE_CHECK="true", ORT_DISABLE_TELEMETRY="1", MPLBACKEND="ag
 
 import keras
 import pytest
+from huggingface_hub import constants as hub
 from hypothesis import HealthCheck, settings
 
 settings.register_profile(
@@ -15,12 +16,30 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+# Only marked tests reach Hugging Face or its cache. In all others, the default run starts from scratch.
+ONLINE = {"HF_HUB_CACHE": hub.HF_HUB_CACHE, "HF_HUB_OFFLINE": hub.HF_HUB_OFFLINE}
+hub.HF_HUB_CACHE, hub.HF_HUB_OFFLINE = os.devnull, True
+
 
 @pytest.fixture(autouse=True)
 def _seeded_float32():
     keras.utils.set_random_seed(0)
     yield
     keras.config.set_dtype_policy("float32")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _offline_subprocesses():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HF_HUB_CACHE", os.devnull)
+        patch.setenv("HF_HUB_OFFLINE", "1")
+        yield
+
+
+@pytest.fixture(autouse=True)
+def _online_if_marked(request, monkeypatch):
+    for name, value in ONLINE.items() if request.node.get_closest_marker("huggingface") else ():
+        monkeypatch.setattr(hub, name, value)
 
 
 @pytest.fixture(scope="session")

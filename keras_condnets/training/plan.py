@@ -163,7 +163,7 @@ def read_test(test: TestData, class_names: tuple[str, ...], channels: int) -> Da
 
 
 def _with_less_validation(splits: Splits, task: Task, limit: int) -> Splits:
-    """About `limit` crops of the validation data, evenly from its domains or two classes. Of a large image, its centre."""
+    """About `limit` crops of the validation data, evenly from its domains or two classes. Large images are cut."""
     validation, description = splits.validation, task.description
     if task.target == "mask" and not description.image_size:
         validation = validation.central(_settled(description.input_size) * max(2, math.isqrt(limit // 8)))

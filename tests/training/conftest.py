@@ -2,6 +2,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from tests.files import noise  # noqa: F401
+
 
 @pytest.fixture(scope="session")
 def stripes(tmp_path_factory):

@@ -1,0 +1,196 @@
+"""What the default run chooses from the data. A tiny transformer with made-up weights stands in for DINOv2."""
+
+import hashlib
+
+import numpy as np
+import pytest
+from safetensors.numpy import save_file
+from sklearn.datasets import load_digits
+from sklearn.metrics import recall_score
+
+import keras_condnets as kc
+from keras_condnets.models.backbones import BACKBONES, backbone
+from keras_condnets.models.backbones.dinov2 import Transformer, dinov2
+from keras_condnets.training import Recipe, loop
+from keras_condnets.training.backbone_features import probe, reused_batches
+from keras_condnets.training.build import build_model
+from keras_condnets.training.plan import make_plan
+from keras_condnets.training.traits import measure_objects, safe_flips
+from tests.models.test_backbones import TENSORS, WIDTH
+
+BRIEF = {"training.epochs": 2, "training.steps_per_epoch": 3}
+
+
+@pytest.fixture
+def online(tmp_path, monkeypatch):
+    """Returns a function that takes the network away again."""
+    save_file(TENSORS, path := tmp_path / "weights.safetensors")
+    digest, download = hashlib.sha256(path.read_bytes()).hexdigest(), backbone.download
+    monkeypatch.setitem(BACKBONES, "dinov2_small", dinov2(Transformer(WIDTH, 2, 4), "tests/vit", digest))
+    monkeypatch.setattr(backbone, "download", lambda *_: path)
+    return lambda: monkeypatch.setattr(backbone, "download", download)
+
+
+def labelled(images, labels):
+    return kc.data.from_arrays("made up", {"image": np.uint8(images), "label": labels})
+
+
+def plan_for(folder, changes=None, **arrays):
+    np.savez(folder / "data.npz", **arrays)
+    return make_plan(Recipe.of(folder / "data.npz", changes))
+
+
+def discs(count, side, radius, spread):
+    """Images and masks of one disc each, up to `spread` of the side away from the centre."""
+    random, (y, x) = np.random.default_rng(0), np.mgrid[:side, :side]
+    centres = side * (0.5 + random.uniform(-spread, spread, (count, 2, 1, 1)))
+    masks = np.uint8(np.hypot(y - centres[:, 0], x - centres[:, 1]) < radius)
+    return {"image": np.uint8(random.integers(40, size=masks.shape) + 200 * masks), "mask": masks}
+
+
+def test_only_flips_that_keep_every_class_alike_are_used():
+    random, labels = np.random.default_rng(0), np.arange(200) % 2
+    texture = random.uniform(0, 100, (200, 24, 24)) * (1 + labels[:, None, None])
+    sky, (y, x) = np.linspace(50, 0, 24)[:, None], np.mgrid[:24, :24]
+    slanted = 20 * np.sin(np.where(labels[:, None, None], x + y, x - y) + random.uniform(0, 6, (200, 1, 1)))
+    digits = load_digits()
+    assert safe_flips(labelled(texture, labels), dense=False) == "all"
+    assert safe_flips(labelled(texture + sky, labels), dense=False) == "horizontal"
+    assert safe_flips(labelled(texture / 9 + slanted + 50, labels), dense=False) == "none"
+    assert safe_flips(labelled(digits.images * 15, digits.target), dense=False) == "none"
+    assert safe_flips(labelled(texture[:10], labels[:10]), dense=False) == "none"
+
+
+def test_masks_with_a_left_and_a_right_class_are_not_mirrored():
+    arrays = discs(20, 64, 20, 0.1)
+    arrays["mask"][:, :, 32:] *= 2
+    assert safe_flips(kc.data.from_arrays("organs", arrays), dense=True) == "none"
+
+
+@pytest.mark.parametrize(("radius", "spread", "framed"), [(5, 0.2, True), (20, 0.1, True), (12, 0.6, False)])
+def test_the_thickness_of_a_disc_is_its_radius(radius, spread, framed):
+    found = measure_objects(kc.data.from_arrays("discs", discs(40, 96, radius, spread)))
+    assert found == (pytest.approx(radius, rel=0.1), framed)
+
+
+def test_large_objects_are_shrunk_and_thin_ones_keep_their_resolution(online, tmp_path):
+    large, thin = (plan_for(tmp_path, **discs(8, 512, radius, 0.1)).recipe.model for radius in (120, 3))
+    assert (large.image_size, large.input_size, large.options["widths"]) == (256, 256, [])
+    assert (thin.image_size, thin.input_size, bool(thin.options["widths"])) == (512, 112, True)
+    assert plan_for(tmp_path, **discs(24, 256, 40, 0.6)).recipe.model.image_size is None
+
+
+def test_the_length_of_a_run_and_of_its_validation_does_not_grow_with_the_data(online, tmp_path):
+    images = np.random.default_rng(0).integers(256, size=(24_000, 4, 4), dtype="uint8")
+    small, large = (plan_for(tmp_path, image=images[:n], label=np.arange(n) % 3) for n in (12_000, 24_000))
+    assert (small.steps, len(small.splits.validation)) == (large.steps, len(large.splits.validation))
+    longer = plan_for(tmp_path, {"training.epochs": 6}, image=images[:12_000], label=np.arange(12_000) % 3)
+    assert longer.steps == 2 * small.steps
+
+
+def test_of_a_large_validation_image_only_the_centre_is_scored():
+    arrays = discs(2, 40, 9, 0.3)
+    part = kc.data.from_arrays("discs", arrays).central(21)
+    np.testing.assert_array_equal(part.image(1)[..., 0], arrays["image"][1, 9:30, 9:30])
+    np.testing.assert_array_equal(part.target(1), arrays["mask"][1, 9:30, 9:30])
+    assert part.table[["height", "width"]].to_numpy().tolist() == [[21, 21]] * 2
+
+
+@pytest.mark.parametrize(
+    ("changes", "start"),
+    [
+        ({}, "dinov2_small"),
+        ({"model.neighborhood": 3, "data.metadata": "site"}, "dinov2_small"),
+        ({"format": 1}, "resnet_small"),
+        ({"model.options": {"stages": 1}}, "resnet_small"),
+        ({"model.normalization": "group"}, "resnet_small"),
+    ],
+)
+def test_a_recipe_for_the_small_networks_means_what_it_meant(online, stripes, changes, start):
+    recipe = make_plan(Recipe.of(stripes, changes)).recipe
+    assert recipe.model.start == start
+    assert make_plan(recipe).recipe == recipe
+
+
+def test_with_no_network_it_says_so_and_starts_from_scratch(stripes):
+    plan = make_plan(Recipe.of(stripes))
+    assert plan.recipe.model.start == "resnet_small"
+    assert "could not be downloaded" in plan.reasons[0]
+
+
+def test_a_run_that_began_from_scratch_resumes_from_scratch(stripes, tmp_path, request, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(loop.Monitor, "epoch", lambda *_: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            kc.train(stripes, tmp_path / "run", changes=BRIEF, verbose=False)
+    request.getfixturevalue("online")
+    assert (
+        kc.train(stripes, tmp_path / "run", changes=BRIEF, verbose=False).card["run"]["started_from"] == "resnet_small"
+    )
+
+
+@pytest.mark.parametrize("classes", [2, 3])
+def test_the_probe_alone_gives_a_working_classifier(online, tmp_path, classes):
+    labels = np.arange(90) % classes
+    images = np.uint8(np.random.default_rng(0).uniform(0, 60, (90, 8, 8, 3)) + 150 * np.eye(3)[labels][:, None, None])
+    plan = plan_for(tmp_path, image=images, label=labels)
+    model = build_model(plan)
+    assert probe(model, plan) == (1, 0.2)
+    assert (model.predict(images, verbose=0).argmax(-1) == labels).all()
+
+
+def test_reused_batches_keep_their_features_and_survive_a_resume(online, tmp_path):
+    changes = BRIEF | {"training.steps_per_epoch": 7, "training.batch_size": 2}
+    plan = plan_for(tmp_path, changes, **discs(8, 32, 9, 0.2))
+    model = build_model(plan)
+    whole, resumed = list(reused_batches(plan, model, 0)), list(reused_batches(plan, model, 1))
+    images = np.concatenate([batch["images"] for batch in whole])
+    assert (len(whole), len(np.unique(images, axis=0))) == (14, 8)
+    features = np.concatenate([batch["images_features"] for batch in whole])
+    np.testing.assert_allclose(features, kc.models.split_frozen(model)[0](images), atol=5e-3)
+    np.testing.assert_array_equal([batch["targets"] for batch in resumed], [batch["targets"] for batch in whole[7:]])
+
+
+@pytest.mark.parametrize("more", [{}, {"data.metadata": "site", "training.consistency": 1}])
+def test_the_default_learns_masks_and_its_run_needs_no_network(online, tmp_path, more):
+    arrays = discs(16, 48, 12, 0.2)
+    np.savez(tmp_path / "data.npz", **arrays, site=np.arange(16) % 2)
+    changes = {"training.epochs": 1, "training.steps_per_epoch": 80, "training.learning_rate": 0.01, "augment": {}}
+    run = kc.train(tmp_path / "data.npz", tmp_path / "run", changes=changes | more, verbose=False)
+    online()
+    assert run.card["run"]["started_from"] == "unet_dinov2_small"
+    assert (kc.predict(run, arrays["image"][0]).mask == arrays["mask"][0]).mean() > 0.9
+
+
+@pytest.mark.parametrize(
+    ("names", "changes", "positive"),
+    [
+        (["atypical", "normal"], {}, "atypical"),
+        (["cat", "dog"], {}, "dog"),
+        (["cat", "dog"], {"data.positive": "Cat"}, "cat"),
+        (["atypical", "normal"], {"format": 1}, "normal"),
+    ],
+)
+def test_the_positive_class_is_the_second(tmp_path, noise, names, changes, positive):
+    plan = plan_for(tmp_path, changes, image=noise((40, 8, 8)), label=np.resize(names, 40))
+    train = plan.splits.train
+    assert plan.description.class_names[1] == positive
+    assert [train.class_names[train.target(i)] for i in range(len(train))] == train.table["label"].tolist()
+
+
+def test_a_threshold_gives_the_sensitivity_asked_for_or_the_best_balanced_accuracy():
+    random = np.random.default_rng(0)
+    truth = (random.random(4000) < 0.2).astype(int)
+    positive = 1 / (1 + np.exp(-random.normal(2 * truth - 2, 1)))  # The classes' densities cross at log-odds of -1.
+    stats = {"truth": truth, "probabilities": np.column_stack([1 - positive, positive])}
+    task = kc.tasks.Classification(kc.layers.Description("classification", ("a", "b")))
+    assert task.best_threshold(stats) == pytest.approx(1 / (1 + np.e), abs=0.03)
+    threshold = task.threshold_at(stats, 0.95)
+    assert recall_score(truth, positive >= threshold) >= 0.95 > recall_score(truth, positive > threshold)
+
+
+def test_a_run_has_the_sensitivity_asked_for_on_its_validation_data(online, stripes, tmp_path):
+    changes = BRIEF | {"training.sensitivity": 0.99, "data.positive": "lying"}
+    run = kc.train(stripes, tmp_path / "run", changes=changes, verbose=False)
+    assert run.card["description"]["threshold"] != 0.5
+    assert kc.evaluate(run, stripes, resamples=0)["classes"]["lying"]["recall"] == 1
