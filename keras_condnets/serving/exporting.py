@@ -17,6 +17,7 @@ from keras_condnets import zoo
 from keras_condnets.errors import InputError, as_path, naming, require_count, require_type, unknown
 from keras_condnets.models.adapt import taking_pixels
 from keras_condnets.models.graph import in_float32
+from keras_condnets.models.portable import portable
 from keras_condnets.serving import saved_model
 from keras_condnets.serving.converters import LiteRT, Onnx
 from keras_condnets.serving.protocol import Manifest
@@ -104,7 +105,7 @@ def export(
         draft.mkdir()
         # REST has no half precision, and a stock server lacks some of its ops.
         try:
-            chosen.write(in_float32(taking_pixels(network)), manifest, draft)
+            chosen.write(portable(in_float32(taking_pixels(network))), manifest, draft)
         except tf.errors.OpError as error:  # TensorFlow reports a full disk in its own classes.
             raise InputError(f"Cannot export {network.name}: {error.message[-300:]}. Nothing was written.") from error
         extras = draft / saved_model.EXTRAS
