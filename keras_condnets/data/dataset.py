@@ -44,6 +44,7 @@ class Images:
     blank: Array  # Images of a single colour, which are equal without being copies of each other.
     has_nodata: Array
     extents: Array  # An `Extent` for each image that needs a range, and None for the others.
+    groups: Array  # As the files declare them, or "".
     georeferences: Array  # A `Georeference` or None.
     footprints: Array  # (n, 5): the fields of `Footprint`, NaN where the file is not georeferenced.
 

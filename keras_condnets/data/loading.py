@@ -58,7 +58,7 @@ def load(
         raise InputError(f"`crop` is for classification, and {listing.name} is for {task}.")
     images = survey_images(listing, options, channels)
     targets = _TARGET_READERS[TASKS[task].target](listing, images, options, class_names)
-    table = with_image_columns(listing.table, images)
+    table = with_image_columns(listing.table, images, options)
     if not options.drop_leaks:
         report_divided_groups(table, table["split"].replace("", "train"), listing.problems)
     dataset = _checked(listing, task, table, options, images, targets)
@@ -76,7 +76,7 @@ def load_unlabelled(
         raise InputError(f"{listing.name} was loaded without labels.")
 
     targets = Targets(no_target, (), np.zeros(len(listing.table), np.uint64))
-    table = with_image_columns(listing.table, images)
+    table = with_image_columns(listing.table, images, options)
     return _checked(listing, options.task or "classification", table, options, images, targets)
 
 

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from itertools import zip_longest
 from typing import NamedTuple
 
 import numpy as np
@@ -30,6 +31,7 @@ class _Facts(NamedTuple):
     extent: Extent | None
     georeference: Georeference | None
     footprint: Footprint | None
+    groups: tuple[str, ...] = ()
 
 
 class _Opener:
@@ -64,6 +66,7 @@ class _Opener:
                 None if source.stated_range else source.extent,
                 part.georeference,
                 part.georeference.footprint(*part.size) if part.georeference else None,
+                source.stored.groups,
             )
 
     @contextmanager
@@ -140,16 +143,27 @@ def survey_images(listing: Listing, options: DataOptions, channels: int | None) 
         has_nodata=column("has_nodata", bool),
         extents=np.fromiter((one.extent for one in facts), object)[index],
         georeferences=column("georeference", object),
+        groups=_stated_groups([one.groups for one in facts], index),
         footprints=np.array([one.footprint or unplaced for one in facts])[index],
     )
 
 
-def with_image_columns(table: pd.DataFrame, images: Images) -> pd.DataFrame:
+def _stated_groups(stated: list[tuple[str, ...]], index: Array) -> Array:
+    """The widest unit that tells images apart, or "" for each. Anonymisers often give every patient the same id."""
+    for units in zip_longest(*stated, fillvalue=""):
+        if len(set(units) - {""}) > 1:
+            return np.asarray(np.array(units, object)[index])
+    return np.full(len(index), "", object)
+
+
+def with_image_columns(table: pd.DataFrame, images: Images, options: DataOptions) -> pd.DataFrame:
     """The table with each image's name and size, and what its file declares where the user said nothing."""
     table = table.assign(name=table["image"], height=images.sizes[:, 0], width=images.sizes[:, 1])
     declared = [*zip(Footprint._fields[:3], images.footprints.T, strict=False), ("pixel_size", images.pixel_sizes)]
     for role, values in declared:
         if not np.isnan(values).all():
             table[role] = np.where(table[role].isna(), values, table[role]) if role in table else values
+    if options.columns.get("group") != "" and images.groups.any():
+        table["group"] = table["group"].mask(table["group"] == "", images.groups)
     first = ["name", "domain", "split", "group", "pixel_size", "height", "width"]
     return table[first + [column for column in table if column not in first]]

@@ -22,7 +22,7 @@ from keras_condnets.types import Array, PathLike
 
 Inputs: TypeAlias = PathLike | Array | Image.Image | Iterable[PathLike | Array | Image.Image]
 
-UNREADABLE = frozenset({".dcm", ".dicom", ".nii", ".jp2", ".heic", ".avif", ".czi", ".nd2", ".mrxs"})
+UNREADABLE = frozenset({".nii", ".heic", ".avif", ".czi", ".nd2", ".mrxs"})
 """Images that cannot be read here. In a folder they fail like any bad file, so that none is skipped unnoticed."""
 TABLE = "predictions"
 EXTRAS = ("overlay", "probabilities")

@@ -3,12 +3,13 @@
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from keras_condnets.data.images.geo import Georeference, Raster, gdal_errors
-from keras_condnets.data.images.stored import StoredImage
+from keras_condnets.data.images.stored import Format, StoredImage
 from keras_condnets.data.images.windows import Window, spans_of
 from keras_condnets.errors import InputError
 from keras_condnets.types import Array, PathLike
@@ -106,3 +107,14 @@ def _profile(raster: Raster) -> dict[str, Any] | None:
     if not raster.transform.is_identity or raster.crs:
         return {"crs": raster.crs, "transform": raster.transform}
     return {"rpcs": raster.rpcs} if raster.rpcs else None
+
+
+@contextmanager
+def _open_jpeg_2000(path: Path, page: int) -> Iterator[StoredImage]:
+    with open_gdal(path.absolute(), "JP2OpenJPEG") as raster:
+        yield RasterImage(raster)
+
+
+JPEG_2000 = Format(
+    (".jp2", ".j2k"), lambda _, start: start[4:8] == b"jP  " or start[:4] == b"\xffO\xffQ", _open_jpeg_2000
+)

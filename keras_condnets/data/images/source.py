@@ -13,10 +13,11 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from keras_condnets.data.files import find_files
+from keras_condnets.data.images.dicom import DICOM
 from keras_condnets.data.images.geo import Raster
 from keras_condnets.data.images.intensity import SOLID, Extent, adapt_channels, check_channels, rescale
 from keras_condnets.data.images.picture import DEEP_PICTURE, PICTURE
-from keras_condnets.data.images.raster import RasterImage
+from keras_condnets.data.images.raster import JPEG_2000, RasterImage
 from keras_condnets.data.images.slide import SLIDE
 from keras_condnets.data.images.stored import ArrayImage, Format, StoredImage
 from keras_condnets.data.images.tiff import TIFF
@@ -26,7 +27,7 @@ from keras_condnets.layers import Description
 from keras_condnets.layers.sensor import Sensor, ValueRange
 from keras_condnets.types import Array, PathLike, Size
 
-FORMATS = (SLIDE, TIFF, DEEP_PICTURE, PICTURE)
+FORMATS = (DICOM, SLIDE, TIFF, JPEG_2000, DEEP_PICTURE, PICTURE)
 """The first that recognises a file reads it."""
 IMAGE_SUFFIXES = frozenset(suffix for kind in FORMATS for suffix in kind.suffixes)
 MAX_PIXELS = 10**11
@@ -274,8 +275,6 @@ def from_pixels(pixels: Array, pixel_size: float | None = None, valid: Array | N
 def format_of(path: Path) -> Format:
     with path.open("rb") as file:
         start = file.read(1024)
-    if start[128:132] == b"DICM":
-        raise InputError("It is a DICOM file, which cannot be read. Convert it to a 16-bit PNG or TIFF.")
     return next(kind for kind in FORMATS if kind.recognises(path, start))
 
 

@@ -20,6 +20,7 @@ from keras_condnets.types import Array, Size
 MAX_WHOLE_PIXELS = 175_000_000
 """Of an image that is read whole. Pillow's own refusal starts just above."""
 TOO_LARGE = f"The limit for an image read whole is {MAX_WHOLE_PIXELS:,} pixels. Cut it into tiles."
+MAX_PAGES = 1_000_000
 MICROSCOPIC = 20e-6
 """Metres per pixel below which a file's resolution is a measurement. Above, it is a print size, such as 72 dpi."""
 MIRRORED, TRANSPOSED = ((3, 4, 6, 7), (2, 3, 7, 8)), (5, 6, 7, 8)
@@ -48,6 +49,8 @@ class StoredImage(ABC):
     georeference: Georeference | None = None
     profile: dict[str, Any] | None = None
     """What a GeoTIFF must be written with to lie on this image, if that is georeferenced in any way."""
+    groups: tuple[str, ...] = ()
+    """What it says that it belongs to, from the widest unit to the narrowest: a patient, a study."""
     is_slide: bool = False
     batch: "ArrayImage | None" = None
     """The images with which it was saved in one array, one above the other. They share a range."""

@@ -18,6 +18,7 @@ from keras_condnets.data.images.intensity import MAX_CHANNELS
 from keras_condnets.data.images.raster import RasterImage, open_gdal
 from keras_condnets.data.images.slide import open_slide
 from keras_condnets.data.images.stored import (
+    MAX_PAGES,
     MAX_WHOLE_PIXELS,
     MICROSCOPIC,
     TOO_LARGE,
@@ -30,7 +31,6 @@ from keras_condnets.data.images.stored import (
 from keras_condnets.errors import InputError
 from keras_condnets.types import Array, PathLike, Size
 
-MAX_PAGES = 1_000_000
 _PAGES = "PAGES"
 _RESOLUTION_UNITS = {2: 0.0254, 3: 0.01}
 
@@ -208,4 +208,4 @@ def _is_tiff(path: Path, start: bytes) -> bool:
     return start[:4] in (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 
 
-TIFF = Format((".tif", ".tiff"), _is_tiff, _open, lambda path: len(_contents(path).levels[0]))
+TIFF = Format((".tif", ".tiff", ".qptiff"), _is_tiff, _open, lambda path: len(_contents(path).levels[0]))
