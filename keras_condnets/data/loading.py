@@ -25,7 +25,7 @@ from keras_condnets.data.targets.labels import read_labels
 from keras_condnets.data.targets.masks import read_masks
 from keras_condnets.data.targets.points import read_points
 from keras_condnets.errors import InputError, as_path, require_type
-from keras_condnets.layers.described import TaskName
+from keras_condnets.layers.described import TaskName, as_class_names
 from keras_condnets.tasks import TASKS
 from keras_condnets.types import PathLike
 
@@ -52,6 +52,7 @@ def load(
     >>> load("patches.csv", DataOptions(columns={"domain": "hospital"})).class_names
     ('normal', 'tumour')
     """
+    class_names = None if class_names is None else as_class_names(class_names)
     listing, options = _listing(source, options, labelled=True)
     task = _task(listing, options)
     if options.crop and TASKS[task].dense:
@@ -165,4 +166,6 @@ def _task(listing: Listing, options: DataOptions) -> TaskName:
         raise InputError(f"{source} has targets for {' and '.join(named)}. Choose with `task`, or {choices}.")
     roles = [TASKS[options.task].target] if options.task else list(_TARGET_READERS)
     found = ", ".join(column for column in table if column not in ROLES) or "no other column"
-    raise InputError(f"{source}: Expected {' or '.join(roles)}, got {found}. Name yours with --column {roles[0]}=NAME.")
+    raise InputError(
+        f"{source}: Expected {' or '.join(roles)}. Received: {found}. Name yours with --column {roles[0]}=NAME."
+    )

@@ -85,14 +85,14 @@ class DataOptions(BaseModel):
     @classmethod
     def _distinct(cls, classes: tuple[str, ...] | None) -> tuple[str, ...] | None:
         if classes is not None and len(set(classes)) < max(2, len(classes)):
-            raise ValueError(f"Expected two or more different class names, got {list(classes)}.")
+            raise ValueError(f"Expected two or more different class names. Received: {list(classes)}.")
         return classes
 
     @field_validator("value_range")
     @classmethod
     def _rising(cls, value_range: tuple[float, float] | None) -> tuple[float, float] | None:
         if value_range and not value_range[0] < value_range[1]:
-            raise ValueError(f"Expected [black, white] with black below white, got {list(value_range)}.")
+            raise ValueError(f"Expected [black, white] with black below white. Received: {list(value_range)}.")
         return value_range
 
     @field_validator("group_pattern")
@@ -101,5 +101,5 @@ class DataOptions(BaseModel):
         try:
             re.compile(pattern or "")
         except re.error as error:
-            raise ValueError(f"Expected a regular expression, got {pattern!r}: {error}.") from error
+            raise ValueError(f"Expected a regular expression. Received: {pattern!r}: {error}.") from error
         return pattern

@@ -10,7 +10,7 @@ from keras_condnets.data.columns import text_key
 from keras_condnets.data.dataset import Dataset
 from keras_condnets.data.leakage import Tiles, connect, group_codes, outranked, report_divided_groups, same_code
 from keras_condnets.data.listing import Problems
-from keras_condnets.errors import InputError, unknown
+from keras_condnets.errors import InputError, require_type, unknown
 from keras_condnets.types import Array
 
 _TRAIN, _VALIDATION, _TEST = range(3)
@@ -36,7 +36,8 @@ def split(dataset: Dataset, *, hold_out: Iterable[str] = (), validation: float =
 
     >>> train, validation, test, rule = split(load("patches.csv"), hold_out=["site-D"])
     """
-    if not 0 <= validation < 1:
+    require_type("dataset", dataset, Dataset, "a `Dataset`, such as `load` gives")
+    if not (isinstance(validation, int | float) and 0 <= validation < 1):
         raise InputError(f"Expected validation as a share from 0 up to 1, such as 0.15. Received: {validation}")
     table = dataset.table
     held = _domains_named(dataset, [hold_out] if isinstance(hold_out, str) else hold_out)

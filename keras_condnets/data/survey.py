@@ -94,12 +94,18 @@ class _Opener:
 
 
 def _content(source: ImageSource, lossless: Array) -> Array:
-    """An image in the form that stays the same under other options, at another bit depth, and as grey or RGB."""
-    options = source.options
+    """An image in a form that stays the same under other options, at another bit depth, and as grey or RGB."""
+    options, pixels = source.options, lossless
     if (options.bands or options.value_range) and source.stored.count <= MAX_CHANNELS:
-        source = ImageSource(source.stored)
-        lossless = source.scaled(source.stored.require_whole(), source.lossless_range())
-    pixels = lossless if lossless.dtype == np.uint8 else np.rint(lossless).astype(np.uint8)
+        pixels = (source := ImageSource(source.stored)).read()
+    if pixels.dtype != np.uint8:
+        pixels, (_, white) = source.read(), source.value_range or (0, 255)
+        if source.extent and source.extent.widening > 1:
+            pixels = pixels * (white / 255 / source.extent.widening)
+        if np.abs(pixels - (rounded := np.rint(pixels))).max() < 0.01 and rounded.max() <= 255:  # It had 8 bits once.
+            pixels = rounded.astype(np.uint8)
+        else:  # Whether each pixel is brighter than the next does not depend on any range.
+            pixels = (np.sign(np.diff(pixels, axis=1, append=pixels[:, :1])) + 1).astype(np.uint8)
     middle = pixels[len(pixels) // 2]  # Colour mostly shows in one row, which saves a pass over the rest.
     is_grey = pixels.shape[-1] > 1 and (middle == middle[:, :1]).all() and (pixels == pixels[..., :1]).all()
     return pixels[..., :1] if is_grey else pixels

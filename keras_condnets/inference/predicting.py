@@ -19,7 +19,7 @@ from keras_condnets.data import ImageSource, ReadOptions
 from keras_condnets.data.dataset import digest
 from keras_condnets.data.images.raster import small_block_cache
 from keras_condnets.data.images.stored import ArrayImage
-from keras_condnets.errors import InputError, as_path, naming
+from keras_condnets.errors import InputError, as_path, naming, require_type
 from keras_condnets.inference import formats
 from keras_condnets.inference.inputs import TABLE, Inputs, Item, is_single, list_items
 from keras_condnets.inference.ledger import Entry, Folder, job_settings
@@ -295,6 +295,9 @@ def predict(
     """
     metres = None if pixel_size is None else data.parse_pixel_size(pixel_size)
     extras = list(compress(("probabilities", "overlay", "geojson"), (probabilities, overlay, geojson)))
+    flags = {"flips": flips, "patches": patches, "probabilities": probabilities, "overlay": overlay, "geojson": geojson}
+    for name, flag in (flags | {"overwrite": overwrite}).items():
+        require_type(name, flag, int | np.bool_ | None, "True or False")
     if out is None and (overlay or geojson):
         raise InputError("`overlay` and `geojson` are files. Pass `out` to say where they go.")
     predictor = Predictor(model, tile, flips)

@@ -63,7 +63,7 @@ class AuxiliaryNetwork(keras.layers.Layer):
     @property
     def reach(self) -> int | None:
         """How far an entry's receptive field extends beyond its cell, in pixels. None if `z` is image-wide."""
-        return self.cell and self.cell * (self.window // 2 + 1)
+        return self.cell * (self.window // 2 + 1) if self.cell else None
 
     def build(self, input_shape: Shape) -> None:
         for convolution, channels in zip(self.convolutions, (input_shape[-1], *self.widths), strict=False):

@@ -19,7 +19,7 @@ PIXELS = (0.0, 255.0)
 OVERSHOOT = 0.25
 """The share of 0..1 or 0..255 by which noise and other augmentation may exceed it."""
 HOT = 8
-"""A lone pixel that is this many times brighter than all the rest does not count towards the range."""
+"""Stray pixels that are this many times further from zero than all the rest do not count towards the range."""
 NEAR = 1.25
 """Images within this factor of a model's `image_size` are taken for whole ones at its working scale."""
 AMENDED = frozenset({"input_range", "value_range", "sensors", "image_size", "input_size", "crop"})
@@ -115,8 +115,8 @@ def _at_input(fitted: InputStatistics, model: keras.Model, carrier: Described) -
         return fitted
     if not white > black:  # It normalises each image by itself, or inverts it: the input's own range is not known.
         return fitted._replace(low=0, high=0)
-    low, high, high_of_pairs, dimmest = (round(255 * (value - black) / (white - black), 3) for value in fitted[:4])
-    return fitted._replace(low=low, high=high, high_of_pairs=high_of_pairs, dimmest=dimmest, fraction=0.5)
+    levels = (round(255 * (value - black) / (white - black), 3) for value in fitted[:5])
+    return fitted._replace(**dict(zip(fitted._fields[:5], levels, strict=True)), fraction=0.5)
 
 
 def _range_changes(fitted: InputStatistics) -> dict[str, Any]:
@@ -139,7 +139,9 @@ def _range_changes(fitted: InputStatistics) -> dict[str, Any]:
 
 def _black_and_white(fitted: InputStatistics) -> ValueRange:
     """The usual range that the values came from or, for standardised and other signed ones, their extremes."""
-    low, high = fitted.low, fitted.high_of_pairs if fitted.high > HOT * fitted.high_of_pairs > 0 else fitted.high
+    bound = HOT * max(-fitted.solid_low, fitted.solid_high)
+    low = fitted.solid_low if -fitted.low > bound > 0 else fitted.low
+    high = fitted.solid_high if fitted.high > bound > 0 else fitted.high
     for white in (1.0, 255.0):
         slack = OVERSHOOT * white if fitted.fraction and high > white / 2 else 0
         if -slack <= low and high <= white + slack:

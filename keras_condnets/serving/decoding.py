@@ -140,10 +140,15 @@ def _deep_range(samples: Tensor, sensors: Sequence[Sensor]) -> tuple[Tensor, Ten
     tops = tf.constant([2.0**bits - 1 for bits in SENSOR_BITS])
     own = tf.reduce_min(tf.where(tops >= tf.maximum(high, 255 * widening), tops, tops[-1]))
     black, white = tf.constant(0.0), own
+    for sensor in [sensor for sensor in sensors if not sensor.floating][:1]:  # For an empty field.
+        black, white = (
+            tf.where(own == 255, float(sensor.black), black),
+            tf.where(own == 255, float(sensor.white), white),
+        )
     for sensor in reversed(sensors):
         width = sensor.white - sensor.black
         slack = intensity.TOLERANCE * width
-        is_bright = (own >= min(sensor.darkest, intensity.DARKEST * width)) | ((own == 255) & (not sensor.floating))
+        is_bright = own >= min(sensor.darkest, intensity.DARKEST * width)
         fits = (low >= sensor.black - slack) & (high <= sensor.white + slack) & is_bright
         black, white = tf.where(fits, float(sensor.black), black), tf.where(fits, float(sensor.white), white)
     return black, white
@@ -166,16 +171,22 @@ def _extent(samples: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         low, high = tf.unstack(tf.searchsorted(tf.cumsum(counts), [strays, total - 1 - strays], side="right"))
         return low, high
 
-    least, most = trimmed(counts, 0)
-    rest = tf.where((levels == least) | (levels == most), 0, counts)
-    is_apart = (strays > 0) & (tf.reduce_sum(rest) > 0) & (most > 2 * trimmed(rest, strays)[1])
-    fill = tf.where(is_apart & tf.reduce_any(most == list(intensity.FILL_VALUES)), most, -1)
-    counts = tf.where(levels == fill, 0, counts)
-    low, high = trimmed(counts, strays)
+    is_customary = tf.reduce_any(levels[:, None] == list(intensity.FILL_VALUES), axis=1)
+    for _ in range(intensity.MOST_FILLS):
+        least, most = trimmed(counts, 0)
+        rest = tf.where((levels == least) | (levels == most) | is_customary, 0, counts)
+        is_apart = (strays > 0) & (tf.reduce_sum(rest) > 0) & (most > 2 * trimmed(rest, strays)[1])
+        fill = tf.where(is_apart & is_customary[most], most, -1)
+        counts, samples = tf.where(levels == fill, 0, counts), tf.where(samples == _as_float(fill), 0.0, samples)
+    line = (
+        channels * tf.minimum(tf.reduce_max(tf.shape(samples)[:2]), pixels // intensity.LEAST_LINES) * tf.sign(strays)
+    )
+    (low, high), (_, under_line) = trimmed(counts, strays), trimmed(counts, strays + line)
     # Incomplete blocks at the edges are padded with zeros, so that they cannot raise `high`.
-    padding = [(0, -tf.shape(samples)[0] % solid), (0, -width % solid), (0, 0)]
-    measured = tf.pad(tf.where(samples == _as_float(fill), 0.0, samples), padding)
-    high = tf.maximum(high, tf.cast(-tf.reduce_min(tf.nn.max_pool2d(-measured[None], solid, solid, "VALID")), "int32"))
+    padded = tf.pad(samples, [(0, -tf.shape(samples)[0] % solid), (0, -width % solid), (0, 0)])
+    block = tf.cast(-tf.reduce_min(tf.nn.max_pool2d(-padded[None], solid, solid, "VALID")), "int32")
+    beneath = tf.maximum(under_line, block)
+    high = tf.where((high > intensity.LINE_GAP * beneath) & (beneath > 0), beneath, tf.maximum(high, block))
     counts = tf.where(levels <= high, counts, 0)
     allowed, factors = tf.minimum(strays, tf.reduce_sum(counts[1:]) // 2), tf.constant(intensity.WIDENINGS)
     others = tf.reduce_sum(tf.where(levels % factors[:, None] == 0, 0, counts), axis=1)

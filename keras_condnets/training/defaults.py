@@ -221,7 +221,11 @@ def _settle_model(recipe: Recipe, splits: Splits, start: keras.Model | None) -> 
         if set(train.class_names) <= set(known.class_names):
             # Images far below the model's size are patches of such images, and enlarging them would change their scale.
             are_whole = table[["height", "width"]].max(axis=1).median() >= (known.image_size or 0) / NEAR
-            kept += ["pixel_size", "image_size"] if are_whole else ["pixel_size"]
+            # A classifier resizes whatever it is given, so patches of another size change its scale.
+            is_alike = dense or (
+                table["pixel_size"].isna().any() and 1 / NEAR <= side / (known.input_size or side) <= NEAR
+            )
+            kept += ["pixel_size"] * bool(is_alike) + ["image_size"] * bool(are_whole)
         sensors = known.sensors
         defaults |= {key: value for key in kept if (value := getattr(known, key)) is not None}
         if not dense and known.input_size and wanted.input_size not in (None, known.input_size):
@@ -231,7 +235,10 @@ def _settle_model(recipe: Recipe, splits: Splits, start: keras.Model | None) -> 
         defaults = {key: value for key, value in defaults.items() if key not in ("image_size", "pixel_size")}
     elif table["pixel_size"].notna().all() and "image_size" not in defaults:
         zoom = 1 if dense else side / (wanted.input_size or defaults["input_size"])
-        defaults.setdefault("pixel_size", float(f"{table['pixel_size'].median() * zoom:.3g}"))
+        spans = table[["height", "width"]].max(axis=1) * table["pixel_size"]
+        # An image that is two patches across gets a map and not a label, which must not happen to one like these.
+        if dense or spans.max() < 1.9 * side * table["pixel_size"].median():
+            defaults.setdefault("pixel_size", float(f"{table['pixel_size'].median() * zoom:.3g}"))
 
     recipe = _with_defaults(recipe, "model", defaults)
     # Weights that were trained on frozen statistics fail within a few steps on those of a batch.

@@ -43,6 +43,35 @@ def test_an_undeclared_fill_value_does_not_move_the_range(dtype, fill, rows):
     assert_allclose(data.as_pixels(image)[rows:], image[rows:] / white * 255, rtol=1e-5)
 
 
+@pytest.mark.parametrize("line", [np.s_[5], np.s_[:, 5]])
+def test_a_hot_row_or_column_does_not_move_the_range(line):
+    image = scene(100, 900, shape=(200, 256, 3))
+    image[line] = scene(50000, 60000, shape=image[line].shape)
+    assert data.full_scale(image) == (0, 1023)
+
+
+@pytest.mark.parametrize("fills", [(-9999, -32768), (255, -1), (1e6, 9999)])
+def test_two_fill_values_do_not_move_the_range(fills):
+    image = scene(0.1, 0.9, "f4")
+    image[:8], image[8:16] = fills
+    assert data.full_scale(image) == (0, 1)
+
+
+@pytest.mark.parametrize("fill", [-9999, -3.4e38])
+def test_images_that_share_a_fill_value_are_still_told_apart(fill):
+    images = scene(0.1, 0.9, "f4", (4, 16, 16))
+    images[:, :2] = fill
+    dataset = data.from_arrays("x", {"image": images, "label": [0, 1, 0, 1]})
+    assert dataset.is_among(dataset.select([0]).digests()).tolist() == [True, False, False, False]
+
+
+def test_a_12_bit_image_is_recognised_in_other_units():
+    images, labels = scene(9, 4000, shape=(2, 16, 16)), {"label": [0, 1]}
+    seen = data.from_arrays("x", {"image": images} | labels).select([0]).digests()
+    for copies in (images * 16, images / 65535):
+        assert data.from_arrays("y", {"image": copies} | labels).is_among(seen).tolist() == [True, False]
+
+
 def test_a_rare_bright_object_is_not_a_stray():
     image = scene(90, 110, shape=(600, 600))
     image[301:308, 402:409] = 3000
@@ -82,6 +111,7 @@ def test_the_files_of_one_sensor_share_a_range(save, save_raster, highs, dtype, 
 
 def test_sensors_of_other_depths_keep_their_own_ranges(save, save_raster):
     images = [scene(9, 900), scene(9, 4000), scene(9, 60000), scene(9, 20000), scene(0.1, 1, "f4"), scene(9, 99, "u1")]
+    assert whites(save, save_raster, [scene(9, 250), images[2]], "ab") == pytest.approx([255, 65535])
     assert whites(save, save_raster, images, "aabbcc") == pytest.approx([4095, 4095, 65535, 65535, 1, 255])
 
 

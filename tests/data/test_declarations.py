@@ -175,7 +175,38 @@ def test_nothing_is_a_target_in_the_nodata_of_an_image(save_raster, noise):
     assert pair(*files, task="detection").target(0).tolist() == [[3, 2]]
 
 
-def test_a_dicom_file_is_called_one(tmp_path):
+def test_a_masks_nodata_stays_nodata_beside_a_class_of_255(save_raster, noise):
+    mask = np.float32(ROOF * 255)
+    mask[-3:] = np.nan
+    dataset = pair(save_raster("a.tif", noise((16, 16, 3))), save_raster("m.tif", mask), mask_values={"a": 0, "b": 255})
+    assert (dataset.target(0)[-3:] == data.IGNORE).all()
+
+
+def test_every_series_of_an_ome_file_is_an_image_with_its_own_scale(tmp_path, noise):
+    with tifffile.TiffWriter(path := tmp_path / "a.tif", ome=True) as file:
+        for name, side, microns in [("one", 20, 0.5), ("label", 8, 9), ("two", 30, 2)]:
+            file.write(noise((side, side)), metadata={"Name": name, "PhysicalSizeX": microns})
+    assert format_of(path).pages(path) == 2
+    with data.open_image(path, page=1) as image:
+        assert (image.size, image.pixel_size) == ((30, 30), 2e-6)
+
+
+def test_a_leading_thumbnail_is_not_the_image(tmp_path, noise):
+    with tifffile.TiffWriter(tmp_path / "a.tif") as file:
+        file.write(noise((7, 9, 3)), subfiletype=1, metadata=None)
+        file.write(pixels := noise((40, 30, 3)), metadata=None)
+    assert_array_equal(data.read_image(tmp_path / "a.tif"), pixels)
+
+
+def test_jpeg_2000_keeps_its_depth_and_georeference(save_raster, noise):
+    samples = noise((32, 32, 3)).astype("u2") * 15
+    path = save_raster("a.jp2", samples, CORNER, 0.3, driver="JP2OpenJPEG", reversible="YES", quality=100)
+    with data.open_image(path) as image:
+        assert_allclose(image.read(), samples / 4095 * 255, rtol=1e-5)
+        assert image.pixel_size == pytest.approx(0.3, rel=1e-3)
+
+
+def test_a_damaged_dicom_file_is_called_one(tmp_path):
     (tmp_path / "a.tif").write_bytes(b"II*\0".ljust(128, b"\0") + b"DICM" + bytes(200))
     with pytest.raises(InputError, match="DICOM"):
         data.read_image(tmp_path / "a.tif")

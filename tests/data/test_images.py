@@ -167,7 +167,7 @@ def test_bands_are_chosen_from_one(save_raster, noise):
     path = save_raster("a.tif", samples)
     assert_array_equal(data.read_image(path), samples)
     assert_array_equal(data.read_image(path, bands=[4, 3, 2]), samples[..., [3, 2, 1]])
-    with pytest.raises(InputError, match=r"a\.tif: Expected 3 channel.*got 13.*bands"):
+    with pytest.raises(InputError, match=r"a\.tif: Expected 3 channel.*13.*bands"):
         data.read_image(path, channels=3)
     with pytest.raises(InputError, match="from 1 to 13"):
         data.read_image(path, bands=[0, 1, 2])
@@ -212,7 +212,7 @@ def test_a_fluorescence_image_from_imagej_is_an_image_and_no_mask(tmp_path):
     stored = np.random.default_rng(0).integers(4096, size=(2, 6, 7), dtype="uint16")
     tifffile.imwrite(path := tmp_path / "a.tif", stored, imagej=True, metadata={"axes": "CYX"})
     np.testing.assert_allclose(data.read_image(path, bands=[2])[..., 0], stored[1] / 4095 * 255, rtol=1e-6)
-    with pytest.raises(InputError, match=r"got 2\. Choose which to use with `bands`"):
+    with pytest.raises(InputError, match=r"2\. Choose which to use with `bands`"):
         data.read_image(path, channels=3)
     with pytest.raises(InputError, match="mask on one page"):
         pair(path, path)

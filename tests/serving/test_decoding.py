@@ -141,7 +141,7 @@ def test_a_server_refuses_what_is_too_large_or_unreadable_before_decoding_it(exp
 )
 def test_16_bits_get_the_range_that_predict_gives_them(tmp_path_factory, top, factor, patch, value, sensors):
     samples = np.random.default_rng(top).integers(0, top, (22, 37, 3)) * (factor if top < 256 else 1)
-    samples[1 : 1 + patch, 2 : 2 + patch] = value
+    samples[1 : 1 + patch, 2 : 2 + patch if patch > 1 else None] = value
     file = tf.io.encode_png(samples.astype(np.uint16)).numpy()
     (path := tmp_path_factory.getbasetemp() / "deep.png").write_bytes(file)
     with kc.data.open_image(path, kc.data.ReadOptions(sensors=sensors)) as image:

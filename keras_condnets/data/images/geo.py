@@ -21,9 +21,11 @@ WGS84 = "EPSG:4326"
 _OUTSIDE = "Its coordinates lie outside the area of its CRS"
 _EQUATORIAL_RADIUS = 6_378_137.0
 _ECCENTRICITY_SQUARED = 0.00669437999014
+_PREFIXES = {"centi": 1e-2, "milli": 1e-3, "micro": 1e-6, "nano": 1e-9}
 _METRES = {
     **dict.fromkeys(("", "m", "meter", "meters", "metre", "metres"), 1.0),
     **dict.fromkeys(("um", "\N{GREEK SMALL LETTER MU}m", "micron", "microns", "mpp"), 1e-6),
+    **{f"{prefix}met{end}": size for prefix, size in _PREFIXES.items() for end in ("er", "ers", "re", "res")},
     **{"km": 1e3, "cm": 1e-2, "mm": 1e-3, "nm": 1e-9, "ft": 0.3048, "in": 0.0254},
 }
 _MAGNIFICATION = ("x", "\N{MULTIPLICATION SIGN}")
@@ -44,7 +46,7 @@ def parse_pixel_size(text: str | float) -> float:
     except (ValueError, KeyError, ZeroDivisionError):
         metres = math.nan
     if not 0 < metres < math.inf:
-        raise InputError(f"Expected a pixel size such as 0.3 (metres), 30cm, 0.5um or 40x, got {text!r}.")
+        raise InputError(f"Expected a pixel size such as 0.3 (metres), 30cm, 0.5um or 40x. Received: {text!r}.")
     return float(f"{metres:.12g}")
 
 

@@ -18,10 +18,14 @@ WIDENINGS = (16, 256, 257)
 """The factors by which programs turn 8 bits into 12 or 16."""
 STRAY_ONE_IN, FEWEST_STRAYS, LEAST_PIXELS = 500, 9, 64
 """One pixel in 500 may be a stray. A small image may have nine, but no more than one in 64."""
+LINE_GAP, LEAST_LINES = 4, 16
+"""So may one row or column, of an image that has 16, if it is four times as bright as the rest."""
 SOLID = 4
 """Bright pixels that fill a block of this side are an object and no strays, however rare they are."""
-FILL_VALUES = (999, 9999, 32767, 65535)
+FILL_VALUES = (999, 9999, 32767, 32768, 65535)
 """Positive values that mark missing data, as do longer runs of nines and anything above a billion."""
+MOST_FILLS, FLOAT_GAP = 3, 100
+"""Among floats, any value is a fill value that is a hundred times further away than the others are spread."""
 TOLERANCE, DARKEST = 1 / 8, 1 / 8
 """As shares of a sensor's range: how far an image may exceed it, and how narrow the image's own range may be."""
 
@@ -42,17 +46,23 @@ class Extent(NamedTuple):
         """Of HWC samples. `measured` has their shape, and is false at nodata."""
         pixels = np.count_nonzero(measured) // samples.shape[-1]
         strays = samples.shape[-1] * max(pixels // STRAY_ONE_IN, min(pixels // LEAST_PIXELS, FEWEST_STRAYS))
-        for fill in _fill_values(samples[measured], strays) if strays else ():
-            measured = measured & (samples != fill)
+        for _ in range(MOST_FILLS if strays else 0):
+            if not (fills := _fill_values(samples[measured], strays)):
+                break
+            measured = measured & ~np.isin(samples, fills)
         values = samples[measured]
-        low, high = _trimmed(values, strays)
-        high = max(high, _brightest_block(np.where(measured, samples, samples.dtype.type(low))))
+        line = samples.shape[-1] * min(max(samples.shape[:2]), pixels // LEAST_LINES) * bool(strays)
+        (low, high), (_, under_line) = _trimmed(values, strays, strays + line)
+        solid = _brightest_block(np.where(measured, samples, samples.dtype.type(low)))
+        if high > LINE_GAP * max(under_line, solid) > 0:  # A hot row or column.
+            high = under_line
+        high = max(high, solid)
         return cls(low, high, samples.dtype, _widening(values[values <= high], high, strays))
 
     @classmethod
     def exact(cls, values: Array) -> Self:
         """With every one of these finite values counted, so that scaling by its range clips nothing."""
-        low, high = _trimmed(values, 0)
+        [(low, high)] = _trimmed(values, 0)
         return cls(low, high, values.dtype, _widening(values, high, 0))
 
     @property
@@ -69,33 +79,38 @@ class Extent(NamedTuple):
         width, (black, white) = sensor.white - sensor.black, self.range
         if self.low < sensor.black - TOLERANCE * width or self.high > sensor.white + TOLERANCE * width:
             return False
-        # Beside an integer sensor, small floats are in other units, and 16 bits that hold so little are an empty field.
-        if not sensor.floating and white < 2**9 and (self.floating or self.dtype.itemsize == 2):
-            return not self.floating
+        if self.floating and not sensor.floating and white < 2**9:  # Small floats are in other units.
+            return False
         return white - black >= min(sensor.darkest, DARKEST * width)
 
+    def sensor_among(self, sensors: Sequence[Sensor]) -> Sensor | None:
+        """The first that the image fits. Failing that, 16 bits that hold so little are an empty field of any."""
+        is_empty = not self.floating and self.dtype.itemsize == 2 and self.range == (0, 255)
+        fitting = [*filter(self.fits, sensors), *(sensor for sensor in sensors if is_empty and not sensor.floating)]
+        return fitting[0] if fitting else None
 
-def _trimmed(values: Array, strays: int) -> tuple[float, float]:
-    """The lowest and highest of `values`, without so many at each end."""
-    if not values.size:
-        return 0.0, 0.0
-    if not (strays := min(strays, (values.size - 1) // 2)):
-        return float(values.min()), float(values.max())
-    low, high = np.sort(values)[[strays, -1 - strays]]  # NumPy's vectorised sort is faster than its partition.
-    return float(low), float(high)
+
+def _trimmed(values: Array, *counts: int) -> list[tuple[float, float]]:
+    """For each count, the lowest and highest of `values` without so many at each end."""
+    if not values.size or not any(counts):
+        return [(float(values.min()), float(values.max())) if values.size else (0.0, 0.0)] * len(counts)
+    ordered = np.sort(values)  # NumPy's vectorised sort is faster than its partition.
+    return [(float(ordered[k]), float(ordered[-1 - k])) for k in np.minimum(counts, (values.size - 1) // 2)]
 
 
 def _fill_values(values: Array, strays: int) -> list[float]:
     """The lowest value if it is negative, and the highest if it is a customary one, where a gap sets them apart."""
-    least, most = _trimmed(values, 0)
+    [(least, most)] = _trimmed(values, 0)
     is_customary = most in FILL_VALUES or most > 1e9 or re.fullmatch(r"9{3,}(\.9+)?", f"{most:.7g}")
-    if least >= 0 and not is_customary:
+    floating = values.dtype.kind == "f"
+    if least >= 0 and not (is_customary or (floating and most > FLOAT_GAP)):
         return []
-    rest = values[(values != least) & ((values != most) | (not is_customary))]
-    low, high = _trimmed(rest, strays)
-    span = high - min(low, 0)
+    rest = values[(values != least) & (values != most) & ~np.isin(values, FILL_VALUES)]
+    [(low, high)] = _trimmed(rest, strays)
+    span = max(high - min(low, 0), 1e-30)
+    gap = 1 if is_customary else FLOAT_GAP if floating and low < high else np.inf
     below = least < 0 and low < high and low - least > span / 16
-    return [least] * below + [most] * bool(is_customary and rest.size and most - high > span)
+    return [least] * below + [most] * bool(rest.size and most - high > span * gap)
 
 
 def _brightest_block(samples: Array) -> float:
@@ -167,10 +182,12 @@ def rescale(samples: Array, value_range: ValueRange | None) -> Array:
 def check_channels(found: int, wanted: int | None) -> None:
     """Raise unless `adapt_channels` can turn `found` channels into `wanted`."""
     if not 1 <= found <= MAX_CHANNELS:
-        raise InputError(f"Expected 1 to {MAX_CHANNELS} channels, on the last axis, got {found}. `bands` picks some.")
+        raise InputError(
+            f"Expected 1 to {MAX_CHANNELS} channels, on the last axis. Received: {found}. `bands` picks some."
+        )
     if wanted not in (None, found) and {found, wanted} != {1, 3}:
         hint = " Choose which to use with `bands`." if found > 1 else ""
-        raise InputError(f"Expected {wanted} channel(s), got {found}.{hint}")
+        raise InputError(f"Expected {wanted} channel(s). Received: {found}.{hint}")
 
 
 def adapt_channels(pixels: Array, channels: int | None) -> Array:

@@ -22,8 +22,9 @@ from keras_condnets.data.images.slide import SLIDE
 from keras_condnets.data.images.stored import ArrayImage, Format, StoredImage
 from keras_condnets.data.images.tiff import TIFF
 from keras_condnets.data.images.windows import Reader, Window, overlap, resampled, size_of, whole, window_of
-from keras_condnets.errors import InputError, as_path, naming
+from keras_condnets.errors import InputError, as_path, naming, require_count, require_type
 from keras_condnets.layers import Description
+from keras_condnets.layers.described import MOST_CHANNELS
 from keras_condnets.layers.sensor import Sensor, ValueRange
 from keras_condnets.types import Array, PathLike, Size
 
@@ -46,6 +47,7 @@ class ReadOptions:
         pixel_size: In metres. It overrides the file's.
         trained_range: The `value_range` that a model was trained with. It refuses images that are scaled already.
         sensors: The ranges of a model's or a dataset's images. An image takes the first that it fits, or else its own.
+        raw_values: Whether the model was fitted on stored values, so that its sensors come before a declared depth.
     """
 
     channels: int | None = None
@@ -54,14 +56,15 @@ class ReadOptions:
     pixel_size: float | None = None
     trained_range: ValueRange | None = None
     sensors: tuple[Sensor, ...] = ()
+    raw_values: bool = False
 
     def __post_init__(self) -> None:
+        if self.channels is not None:
+            require_count("channels", self.channels, MOST_CHANNELS)
         bands, given = self.bands, self.value_range
         if bands is not None and not (_holds(bands, Integral) and len(bands)):
             raise InputError(f"Expected `bands` as whole numbers, such as [4, 3, 2]. Received: {bands!r:.100}")
-        if given is not None and not (
-            _holds(given, Real) and len(given) == 2 and -np.inf < given[0] < given[1] < np.inf
-        ):
+        if given is not None and not (_holds(given, Real) and len(given) == 2 and -1e300 < given[0] < given[1] < 1e300):
             raise InputError(
                 f"Expected `value_range` as (black, white) with black below white. Received: {given!r:.100}"
             )
@@ -76,6 +79,7 @@ class ReadOptions:
             "trained_range": description.value_range,
             "sensors": description.sensors,
         }
+        trained["raw_values"] = description.input_range is not None
         return cls(channels, **trained | {key: value for key, value in given.items() if value is not None})
 
 
@@ -156,6 +160,8 @@ class ImageSource:
                     "Say what black and white are here, as in --value-range 0,255."
                 )
             return options.trained_range
+        if declared and options.raw_values and self.extent and self.extent.sensor_among(options.sensors):
+            return None
         # Some cameras shift their 12 significant bits to the top of 16.
         return None if declared and self.extent and self.extent.high > declared[1] else declared
 
@@ -163,7 +169,7 @@ class ImageSource:
     def sensor(self) -> Sensor | None:
         """The first of the options' sensors that the image fits, if it needs one."""
         extent = None if self.stated_range else self.extent
-        return next(filter(extent.fits, self.options.sensors), None) if extent else None
+        return extent.sensor_among(self.options.sensors) if extent else None
 
     @cached_property
     def value_range(self) -> ValueRange | None:
@@ -200,7 +206,9 @@ class ImageSource:
         if key not in memo:
             samples, measured = source._samples(whole(source.size))
             memo[key] = Extent.exact(samples if measured is None else samples[measured]).range
-        return memo[key][0], memo[key][1]
+        (black, white), (low, high) = memo[key], self.extent.range
+        # Beside a fill value near the end of float32, all other values would round to one.
+        return (black, white) if white - black < 1e6 * (high - low) else (low, high)
 
     def at(self, size: Size, nodata: bool = True) -> Reader:
         """The image resampled to `size`. With `nodata`, that is NaN."""
@@ -284,7 +292,7 @@ def open_stored(path: PathLike, page: int | None = None) -> Iterator[StoredImage
     kind = format_of(location := as_path("path", path))
     pages = kind.pages(location)
     if page is None and pages > 1:
-        raise InputError(f"Expected one image, got a stack of {pages} pages. Save each page as a file.")
+        raise InputError(f"Expected one image. Received a stack of {pages} pages. Save each page as a file.")
     if page is not None and not (isinstance(page, Integral) and 0 <= page < pages):
         raise InputError(f"Expected a page from 0 to {pages - 1}. Received: {page!r}")
     with kind.open(location, page or 0) as stored:
@@ -294,6 +302,7 @@ def open_stored(path: PathLike, page: int | None = None) -> Iterator[StoredImage
 @contextmanager
 def open_image(path: PathLike, options: ReadOptions | None = None, page: int | None = None) -> Iterator[ImageSource]:
     """Open an image file of any size. Inside, a failure to read it is an `InputError` that starts with its name."""
+    require_type("options", options, ReadOptions | None, "`ReadOptions`")
     with naming(path), open_stored(path, page) as stored:
         yield ImageSource(stored, options)
 
@@ -323,7 +332,9 @@ def as_pixels(array: ArrayLike, *, channels: int | None = None, value_range: Val
     >>> as_pixels(np.full((2, 2), 0.5), channels=3)[0, 0]
     array([127.5, 127.5, 127.5], dtype=float32)
     """
-    image = ImageSource(ArrayImage(np.asanyarray(array)), ReadOptions(channels, value_range=value_range))
+    with naming("The image"):
+        samples = np.asanyarray(array)
+    image = ImageSource(ArrayImage(samples), ReadOptions(channels, value_range=value_range))
     return image.read(whole(image.size))
 
 

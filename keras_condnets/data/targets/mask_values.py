@@ -119,7 +119,7 @@ def settle_encoding(
             "Transparency and nodata do not count, unless `mask_values` names the value."
         )
     if len(names) > IGNORE:
-        raise InputError(f"A mask can have at most {IGNORE} classes, got {len(names)}.")
+        raise InputError(f"A mask can have at most {IGNORE} classes. Received: {len(names)}.")
 
     positions = class_indices(own, names)
     if numbered and len(positions) < len(own):

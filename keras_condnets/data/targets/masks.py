@@ -22,7 +22,7 @@ from keras_condnets.types import Array, Size
 
 _LOSSY_SUFFIXES = (".jpg", ".jpeg", ".jfif")
 _MOST_MARKS = 2**16
-_NODATA = Mark(IGNORE, nodata=True)
+_NODATA = Mark("nodata", nodata=True)
 
 
 class Mask(NamedTuple):
@@ -35,7 +35,7 @@ class Mask(NamedTuple):
     def of(cls, samples: Array, palette: Array | None = None) -> "Mask":
         """From HWC samples. Marks are numbered in the order in which they first occur."""
         if samples.dtype.kind not in "bui" and not (np.isfinite(samples) & (samples == np.rint(samples))).all():
-            raise InputError("Expected whole numbers in a mask, got fractions. `mask_threshold` splits them.")
+            raise InputError("Expected whole numbers in a mask. It holds fractions. `mask_threshold` splits them.")
         coloured = samples.shape[-1] >= 3 and (samples[..., :3] != samples[..., :1]).any()
         if samples.shape[-1] not in (1, 3, 4) or (coloured and samples.dtype != np.uint8):
             raise InputError(
@@ -116,8 +116,15 @@ class MaskFiles:
             opened = open_stored(path)
         with naming(path), opened as stored:
             mask = _from_stored(stored, self._threshold, lossy=path.suffix.lower() in _LOSSY_SUFFIXES)
-            if stored.georeference and (georeference := self._images.georeferences[position]):
-                return mask.onto(stored.georeference, georeference, (height, width))
+            if (
+                (other := self._images.georeferences[position])
+                and "transform" in (profile := stored.profile or {})
+                and not profile["transform"].is_identity
+            ):
+                # A world file gives no CRS.
+                return mask.onto(
+                    Georeference(profile["crs"] or other.crs, profile["transform"]), other, (height, width)
+                )
             if height and stored.size != (height, width):
                 found = f"{stored.size[1]} x {stored.size[0]}"
                 raise InputError(f"It is {found}, but its image {self._image_names[position]} is {width} x {height}.")
