@@ -164,6 +164,7 @@ def _task(listing: Listing, options: DataOptions) -> TaskName:
     if len(named) > 1 and not options.task:
         choices = " or ".join(f"--column {TASKS[task].target}={TASKS[task].target}" for task in named)
         raise InputError(f"{source} has targets for {' and '.join(named)}. Choose with `task`, or {choices}.")
+    listing.problems.check()  # Such as masks that fit no image.
     roles = [TASKS[options.task].target] if options.task else list(_TARGET_READERS)
     found = ", ".join(column for column in table if column not in ROLES) or "no other column"
     raise InputError(

@@ -202,7 +202,7 @@ def test_grey_among_colour_becomes_colour_but_other_bands_are_reported(tmp_path,
     assert data.load(tmp_path).image(0).shape == (8, 8, 3)
     assert data.load(tmp_path, channels=1).image(2).shape == (8, 8, 1)
     save_raster("b/2.tif", noise((8, 8, 5)), (9, 9))
-    with pytest.raises(InputError, match=r"(?s)got 5.*b/2\.tif"):
+    with pytest.raises(InputError, match=r"(?s)Received: 5.*b/2\.tif"):
         data.load(tmp_path)
 
 

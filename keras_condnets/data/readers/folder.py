@@ -20,8 +20,8 @@ _MASK_WORD = r"masks?|labels?|gt|ground_?truth|annotations?|seg(mentations?)?|ma
 _FOLDER_NAMES = {
     "fov": re.compile(r"fov(_masks?)?"),
     "points": re.compile(r"points|dots"),
-    "mask": re.compile(rf"(.+_)?({_MASK_WORD})(_.+)?"),
-    "image": re.compile(r"(.+_)?(images?|imgs?)(_.+)?"),
+    "mask": re.compile(rf"(.+_)?({_MASK_WORD})(_.+)?|segmentationclass"),
+    "image": re.compile(r"(.+_)?(images?|imgs?)(_.+)?|jpegimages"),
 }
 _ROLE_WORD = re.compile(rf"{_MASK_WORD}|images?|img|sat|fov|points|dots|training|train|test")
 _SEPARATOR = re.compile(r"[_\-. ]")
@@ -89,6 +89,9 @@ def _folder_roles(names: Iterable[str], options: DataOptions) -> dict[str, str]:
         if name and role not in _FOLDER_NAMES:
             raise InputError(f"A folder has no column {name!r}. To give each image a {role}, write a CSV manifest.")
     keys = {name: column_key(name) for name in sorted(names)}
+    if "segmentationclass" in keys.values():  # Pascal VOC, whose other folders hold boxes and lists.
+        unused = {"annotations", "segmentation"} - set(map(column_key, options.columns.values()))
+        keys = {name: key for name, key in keys.items() if key not in unused}
     chosen = {role: column_key(name) for role, name in options.columns.items() if role in _FOLDER_NAMES}
     for key in chosen.values():
         if key and key not in keys.values():

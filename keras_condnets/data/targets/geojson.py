@@ -1,4 +1,4 @@
-"""Annotations in GeoJSON: on the map for a geo-referenced image, and in pixels for any other."""
+"""Annotations in GeoJSON or labelme files: on the map for a geo-referenced image, and in pixels for any other."""
 
 import json
 from dataclasses import dataclass
@@ -23,12 +23,33 @@ class Shapes:
     geometries: list[dict[str, Any]]
     names: list[str]
     bounds: Array  # (n, 4): least x, least y, greatest x, greatest y
+    is_cell: Array  # Which QuPath marks as detected objects. Its annotations beside them are regions.
 
 
 def _class_name(properties: dict[str, Any]) -> str:
     lowered = {key.lower(): value for key, value in properties.items()}
     value = next((lowered[key] for key in _CLASS_PROPERTIES if lowered.get(key) is not None), "")
-    return str(value.get("name", "") if isinstance(value, dict) else value).strip()  # QuPath nests the name.
+    if isinstance(value, dict):  # QuPath nests the name, and gives that of a derived class as a list.
+        value = value.get("name") or ": ".join(value.get("names", []))
+    return str(value).strip()
+
+
+def _from_labelme(shape: dict[str, Any]) -> dict[str, Any]:
+    """A shape as a GeoJSON feature."""
+    kind, points = shape.get("shape_type") or "polygon", np.array(shape["points"], float)
+    if kind == "rectangle":
+        (left, top), (right, bottom) = points.min(axis=0), points.max(axis=0)
+        points = np.array([(left, top), (right, top), (right, bottom), (left, bottom)])
+    elif kind == "circle":  # Its centre, and a point on it.
+        angles = np.linspace(0, 2 * np.pi, 64, endpoint=False)
+        points = points[0] + np.linalg.norm(points[1] - points[0]) * np.column_stack([np.cos(angles), np.sin(angles)])
+    elif kind not in ("polygon", "point"):
+        raise InputError(f"Expected labelme's polygons, rectangles, circles or points. Received: {kind!r}")
+    ring = [*points.tolist(), points[0].tolist()]
+    geometry = (
+        {"type": "Point", "coordinates": ring[0]} if kind == "point" else {"type": "Polygon", "coordinates": [ring]}
+    )
+    return {"geometry": geometry, "properties": {"label": shape["label"]}}
 
 
 def _single_parts(geometry: dict[str, Any]) -> list[dict[str, Any]]:
@@ -58,12 +79,19 @@ def _read(path: Path, crs: Any, modified: int) -> Shapes:
 
     content = json.loads(path.read_text(encoding="utf-8-sig"))
     collection: dict[str, Any] = {"features": content} if isinstance(content, list) else content
-    geometries, names = [], []
+    if "shapes" in collection:
+        if crs:
+            raise InputError("labelme's shapes are in pixels, and a georeferenced image needs them on the map.")
+        collection = {"features": list(map(_from_labelme, collection["shapes"]))}
+    elif "annotations" in collection:
+        raise InputError("COCO files cannot be read. Export masks, GeoJSON or labelme files.")
+    geometries, names, is_cell = [], [], []
     for feature in collection.get("features", [collection]):
         geometry = feature.get("geometry", feature)
         for part in _single_parts(geometry) if geometry else []:
             geometries.append(part)
-            names.append(_class_name(feature.get("properties") or {}))
+            names.append(_class_name(properties := feature.get("properties") or {}))
+            is_cell.append(properties.get("objectType") in ("cell", "detection"))
 
     bounds = [_bounds(geometry) for geometry in geometries]
     if crs and geometries:
@@ -75,7 +103,7 @@ def _read(path: Path, crs: Any, modified: int) -> Shapes:
         with gdal_errors("Its coordinates lie far from its image"):
             geometries = transform_geom(source, crs, geometries)
         bounds = [_bounds(geometry) for geometry in geometries]
-    return Shapes(geometries, names, np.reshape(bounds, (-1, 4)))
+    return Shapes(geometries, names, np.reshape(bounds, (-1, 4)), np.array(is_cell, bool))
 
 
 def read_shapes(path: Path, georeference: Georeference | None) -> Shapes:
@@ -100,5 +128,6 @@ def draw_shapes(shapes: Shapes, size: tuple[int, int], georeference: Georeferenc
     names = sorted({shapes.names[i] for i in polygons})
     if not polygons:
         return np.zeros(size, np.uint8), names
+    polygons.sort(key=lambda i: -np.prod(shapes.bounds[i, 2:] - shapes.bounds[i, :2]))  # Islands are drawn last.
     burnt = [(shapes.geometries[i], names.index(shapes.names[i]) + 1) for i in polygons]
     return rasterize(burnt, out_shape=size, transform=transform, dtype="int32"), names

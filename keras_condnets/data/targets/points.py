@@ -42,7 +42,8 @@ def _from_table(path: Path) -> Array:
 
 def _from_geojson(path: Path, georeference: Georeference | None) -> Array:
     """Each point, and the middle of each other shape's bounds."""
-    bounds = read_shapes(path, georeference).bounds
+    shapes = read_shapes(path, georeference)
+    bounds = shapes.bounds[shapes.is_cell] if shapes.is_cell.any() else shapes.bounds
     middles: Array = (bounds[:, :2] + bounds[:, 2:]) / 2
     return georeference.to_pixels(middles) if georeference else middles
 
