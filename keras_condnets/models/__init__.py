@@ -35,7 +35,7 @@ from keras_condnets.models.classifier import classifier
 from keras_condnets.models.conditioning import auxiliary_network, conditionalize, predict_metadata
 from keras_condnets.models.description import describe, redescribe
 from keras_condnets.models.digit_net import digit_net
-from keras_condnets.models.insertion import insert_similarity
+from keras_condnets.models.insertion import insert_similarity, resize_similarity
 from keras_condnets.models.portable import portable
 from keras_condnets.models.pretrained import fetch_weights, split_frozen, unfreeze
 from keras_condnets.models.resnet import resnet
@@ -79,6 +79,7 @@ __all__ = [
     "portable",
     "predict_metadata",
     "redescribe",
+    "resize_similarity",
     "resnet",
     "split_frozen",
     "unet",

@@ -51,7 +51,7 @@ def conditionalize(
     Args:
         model: A functional or Sequential model, with nested ones or without. Of several inputs, the auxiliary
             network sees the first that holds images. If it is conditional already, its
-            auxiliary network gets a head for the new `metadata`, and nothing else changes.
+            auxiliary network gets a head for the new `metadata`, and only `kind` changes anything else.
         metadata: For each column: a list of categories, a `(low, high)` tuple, or all of its training values.
         kind: Give the layers these statistics, whichever they had. That does change the model's predictions.
         modulate: Which normalisation layers: `"all"`, a U-Net's `"encoder"` or `"decoder"`, or a list of names.
@@ -66,11 +66,10 @@ def conditionalize(
     if kind not in (None, *KINDS.values()):
         raise unknown("kind of normalization", kind, KINDS.values())
     if any(isinstance(layer, AuxiliaryNetwork) for layer in all_layers(graph)):
-        kinds = {layer.kind for layer in graph.layers if isinstance(layer, ConditionalNormalization)}
         config = auxiliary_network(graph).get_config()
-        if kind not in (None, *kinds) or modulate != "all" or any(config.get(k) != v for k, v in auxiliary.items()):
-            raise InputError(f"{model.name} is conditional already, so only its metadata can change.")
-        return _NewMetadata(columns).rewrite(graph)
+        if modulate != "all" or any(config.get(k) != v for k, v in auxiliary.items()):
+            raise InputError(f"{model.name} is conditional already, so only its metadata and `kind` can change.")
+        return _NewMetadata(columns).rewrite(with_statistics(graph, kind) if kind else graph)
     if any(getattr(layer, "scale_kernel", None) is not None for layer in all_layers(graph)):
         raise InputError(f"{model.name} is conditional already, with no head for metadata. Build it with `metadata=`.")
     if not any(len(x.shape) == 4 for x in graph.inputs):
@@ -79,6 +78,15 @@ def conditionalize(
     pad, strides = _cells(graph, chosen) if windowed else (None, {})
     network = AuxiliaryNetwork(columns, cell=pad and pad.grid, name="auxiliary", **auxiliary)
     return measured(_Conditioner(chosen, network, hidden, kind, pad, strides).rewrite(graph))
+
+
+def with_statistics(model: keras.Model, kind: str) -> keras.Model:
+    """A conditional model whose modulated layers have these statistics, as in CGN from CBN. The modulation is kept."""
+    modulated = [layer for layer in all_layers(model) if getattr(layer, "scale_kernel", None) is not None]
+    if not (chosen := {layer for layer in modulated if layer.kind != "none"}):
+        raise InputError(f"The modulated layers of {model.name} have no statistics, so they cannot become {kind!r}.")
+    chosen = {layer for layer in chosen if layer.kind != kind}
+    return measured(_NewStatistics(chosen, kind).rewrite(model)) if chosen else model
 
 
 def conditional_if(
@@ -245,6 +253,19 @@ class _Conditioner(Rewriter):
             if settings["kind"] == "group":
                 settings.setdefault("window", WINDOW)
         return settings
+
+
+class _NewStatistics(Rewriter):
+    def __init__(self, chosen: set[keras.Layer], kind: str) -> None:
+        super().__init__()
+        self.chosen, self.kind = chosen, kind
+
+    def apply(self, layer: keras.Layer, *args: Any, **kwargs: Any) -> Any:
+        if layer not in self.chosen:
+            return super().apply(layer, *args, **kwargs)
+        window = WINDOW if self.kind == "group" and layer.cell else None
+        changes = {"kind": self.kind, "groups": None, "window": window, "trainable": True}
+        return self.call_copy(layer, args, kwargs, lambda: copy_of(layer, **changes))
 
 
 class _NewMetadata(Rewriter):

@@ -1,15 +1,24 @@
-"""Adding NSL to a model that is trained already."""
+"""Adding NSL to a model that is trained already, and changing its size there."""
 
+import math
 from typing import Any
 
 import keras
+import numpy as np
 from keras import layers
 
 from keras_condnets.errors import InputError, unknown
 from keras_condnets.layers import NeighborhoodSimilarity
 from keras_condnets.models.blocks import CENTERING_WINDOW
 from keras_condnets.models.description import measured
-from keras_condnets.models.graph import Rewriter, all_layers, graph_of
+from keras_condnets.models.graph import Rewriter, all_layers, copy_of, graph_of
+from keras_condnets.types import Array, Tensor
+
+KERNELS = (layers.Conv2D, layers.Conv2DTranspose, layers.Dense)
+CHANNELWISE = (
+    *(layers.ReLU, layers.Activation, layers.Identity, layers.Dropout, layers.BatchNormalization, layers.ZeroPadding2D),
+    *(layers.MaxPooling2D, layers.AveragePooling2D, layers.GlobalAveragePooling2D, layers.GlobalMaxPooling2D),
+)
 
 
 def insert_similarity(
@@ -47,6 +56,16 @@ def insert_similarity(
     return measured(_Inserter(named[0], size, centering_window).rewrite(graph))
 
 
+def resize_similarity(model: keras.Model, size: int) -> keras.Model:
+    """A copy of `model` whose NSL has another size. The layer that reads it keeps its weights for the shared offsets.
+
+    Those of new offsets start at zero, so a copy with a larger neighborhood starts out computing what `model` does.
+    """
+    if not any(isinstance(layer, NeighborhoodSimilarity) for layer in all_layers(graph_of(model))):
+        raise InputError(f"{model.name} has no NSL to resize. Add one with `models.insert_similarity`.")
+    return measured(_Resizer(size).rewrite(model))
+
+
 def _gives_a_map(layer: keras.Layer) -> bool:
     return not isinstance(layer, layers.InputLayer) and len(getattr(layer.output, "shape", ())) == 4
 
@@ -72,3 +91,56 @@ class _Inserter(Rewriter):
     def apply(self, layer: keras.Layer, *args: Any, **kwargs: Any) -> Any:
         x = super().apply(layer, *args, **kwargs)
         return self.add([x, self.projection(self.similarity(x))]) if layer is self.after else x
+
+
+def _offsets(layer: NeighborhoodSimilarity) -> list[tuple[int, int]]:
+    steps = range(-(layer.size // 2), layer.size // 2 + 1)
+    return [(y, x) for y in steps for x in steps if y or x or layer.include_center]
+
+
+class _Resizer(Rewriter):
+    """Follows NSL's channels as far as the kernels that read them."""
+
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.size = size
+        self.origins: dict[int, tuple[Tensor, Array, int]] = {}
+        """For a tensor, by `id`: itself, the earlier index of each channel or -1, and their earlier number."""
+        self.reading: Array | None = None
+
+    def apply(self, layer: keras.Layer, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(layer, NeighborhoodSimilarity):
+            twin, before = copy_of(layer, size=self.size), {x: i for i, x in enumerate(_offsets(layer))}
+            output = self.call_copy(layer, args, kwargs, lambda: twin)
+            self.origins[id(output)] = output, np.array([before.get(x, -1) for x in _offsets(twin)]), len(before)
+            return output
+        inputs, self.reading = keras.tree.flatten(args[0]), None
+        if not any(id(x) in self.origins for x in inputs):
+            return super().apply(layer, *args, **kwargs)
+        is_joined = isinstance(layer, layers.Concatenate) and layer.axis in (-1, 3)
+        reads = isinstance(layer, KERNELS) and getattr(layer, "groups", 1) == 1
+        if not (is_joined or reads or isinstance(layer, (*CHANNELWISE, layers.Flatten))):
+            raise InputError(
+                f"NSL cannot be resized, since its maps go through {layer.name!r} ({type(layer).__name__})."
+            )
+        parts, count = [], 0
+        if isinstance(layer, layers.Flatten):  # It sets the channels of its pixels side by side.
+            inputs *= math.prod(inputs[0].shape[1:-1])
+        for x in inputs:
+            _, indices, width = self.origins.get(id(x), (x, np.arange(x.shape[-1]), x.shape[-1]))
+            parts.append(np.where(indices < 0, -1, indices + count))
+            count += width
+        self.reading = np.concatenate(parts)
+        output = super().apply(layer, *args, **kwargs)
+        if not reads:
+            self.origins[id(output)] = output, self.reading, count
+        return output
+
+    def fit_weight(self, value: Array, variable: keras.Variable) -> Array:
+        if value.shape == variable.shape:
+            return value
+        if self.reading is None:
+            raise InputError(f"NSL cannot be resized, since {variable.path} reads its maps from another nested model.")
+        axis = int(np.argmax(np.not_equal(value.shape, variable.shape)))
+        fresh = variable.numpy() if value.ndim == 1 else 0
+        return np.moveaxis(np.where(self.reading < 0, fresh, np.moveaxis(value, axis, -1)[..., self.reading]), -1, axis)

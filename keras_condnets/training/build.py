@@ -11,6 +11,7 @@ from keras_condnets.errors import InputError, unknown
 from keras_condnets.layers import AuxiliaryNetwork, NeighborhoodSimilarity
 from keras_condnets.layers.input_statistics import NOTHING
 from keras_condnets.models.adapt import taking_pixels
+from keras_condnets.models.conditioning import with_statistics
 from keras_condnets.models.description import carriers, carry
 from keras_condnets.models.graph import all_layers
 from keras_condnets.tasks import TASKS
@@ -26,11 +27,7 @@ def build_model(plan: Plan) -> keras.Model:
     built, wanted = models.describe(model), plan.recipe.model
     if TASKS[built.task].output != TASKS[plan.description.task].output:
         raise InputError(f"{wanted.start} is for {built.task}, and the data is for {plan.description.task}.")
-    had = {type(layer) for layer in all_layers(start)} if start else set()
-    if (
-        wanted.freeze
-        and {type(layer) for layer in all_layers(model)} & {NeighborhoodSimilarity, AuxiliaryNetwork} - had
-    ):
+    if wanted.freeze and _methods(model) - (_methods(start) if start else set()):
         raise InputError("model.freeze trains the head alone, so new NSL or conditioning would never learn. Drop one.")
     (models.freeze if wanted.freeze else models.unfreeze)(model)
     frozen = models.describe(start).frozen_statistics if start and wanted.freeze else False
@@ -40,6 +37,11 @@ def build_model(plan: Plan) -> keras.Model:
     for carrier in carriers(model):  # The plan knows the scale and range. Its augmented crops would only mislead.
         carrier.note, carrier.fixed, carrier.watching = NOTHING, frozenset(), False
     return model
+
+
+def _methods(model: keras.Model) -> set[tuple[type, int | None]]:
+    found = (layer for layer in all_layers(model) if isinstance(layer, NeighborhoodSimilarity | AuxiliaryNetwork))
+    return {(type(layer), getattr(layer, "size", None)) for layer in found}
 
 
 def _from_architecture(plan: Plan) -> keras.Model:
@@ -58,7 +60,8 @@ def _from_architecture(plan: Plan) -> keras.Model:
 
 def _from_trained(start: keras.Model, plan: Plan) -> keras.Model:
     wanted, metadata = plan.recipe.model, _metadata(plan)
-    changes_kind = wanted.normalization and not (metadata and wanted.normalization in ("batch", "group"))
+    is_conditional = metadata or any(isinstance(layer, AuxiliaryNetwork) for layer in all_layers(start))
+    changes_kind = wanted.normalization and not (is_conditional and wanted.normalization in ("batch", "group"))
     if wanted.options or wanted.groups or wanted.parallel is not None or changes_kind:
         raise InputError(
             f"{wanted.start} is built already, so model.options, groups and parallel cannot apply, and normalization "
@@ -73,14 +76,18 @@ def _from_trained(start: keras.Model, plan: Plan) -> keras.Model:
     )
     models.unfreeze(model)
     sizes = [layer.size for layer in all_layers(model) if isinstance(layer, NeighborhoodSimilarity)]
-    if sizes and wanted.neighborhood not in (None, *sizes):
-        raise InputError(f"{wanted.start} has a neighborhood of {sizes[0]}, which its weights depend on.")
+    if sizes and wanted.neighborhood == 0:
+        raise InputError(f"{wanted.start} has a neighborhood of {sizes[0]}, which can be resized but not removed.")
     if wanted.neighborhood and not sizes:
         model = models.insert_similarity(model, size=wanted.neighborhood)
+    elif wanted.neighborhood and set(sizes) != {wanted.neighborhood}:
+        model = models.resize_similarity(model, wanted.neighborhood)
+    kind: Any = wanted.normalization
     if metadata:
         options = wanted.model_dump(include={"modulate", "direct"}, exclude_none=True)
-        kind: Any = wanted.normalization
         model = models.conditionalize(model, metadata, kind=kind, **options)
+    elif kind:
+        model = with_statistics(model, kind)
     return model
 
 
