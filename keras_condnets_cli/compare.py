@@ -36,5 +36,10 @@ def compare(
     if result.differences:
         header, *rows = result.difference_table()
         print_table(header, rows, text_columns=3)
-    for line in (*result.notes, f"Curves and predictions are in {out / 'study.html'}.", result.verdict):
+    for line in (
+        *result.notes,
+        f"Curves and predictions are in {out / 'study.html'}.",
+        result.verdict,
+        result.recommendation,
+    ):
         say(line)

@@ -1,6 +1,5 @@
 """`keras-condnets tune`."""
 
-import shlex
 from typing import Annotated
 
 import typer
@@ -59,6 +58,6 @@ def tune(
             if trial.error:
                 say(f"Failed: {trial}: {trial.error}")
         say(f"Selection rule: {board.rule}.\n{board.summary}")
-        say(f"Next: keras-condnets train {shlex.quote(str(out / 'best.toml'))} --out RUN")
+        say(f"Next: {board.command}")
     else:
         say(f"No trial is left for this worker. The chief writes the results into {out}.")

@@ -28,6 +28,12 @@ def fine_tune(names, printed):
     assert (found == np.take(["even", "odd"], LABELS[1500:] % 2)).mean() > 0.8
 
 
+def notebook(names, printed):
+    found = names["run"].model.predict(IMAGES[1500:], verbose=0).argmax(-1)
+    assert (found == LABELS[1500:]).mean() > 0.7
+    assert names["report"]["pooled"]["scores"]["accuracy"] == pytest.approx((found == LABELS[1500:]).mean())
+
+
 def serve(names, printed):
     served = tf.saved_model.load("models/odd_or_even/1")
     found = served.signatures["serving_default"](tf.constant(IMAGES[:300]))

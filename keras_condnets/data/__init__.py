@@ -18,6 +18,7 @@ from keras_condnets.data.images.source import (
 from keras_condnets.data.images.tiff import count_pages, open_raster
 from keras_condnets.data.listing import Listing, Problems
 from keras_condnets.data.loading import from_arrays, load, load_unlabelled
+from keras_condnets.data.memory import as_dataset
 from keras_condnets.data.options import DataOptions
 from keras_condnets.data.readers.manifest import spreadsheet_text
 from keras_condnets.data.splits import Splits, split
@@ -38,6 +39,7 @@ __all__ = [
     "Splits",
     "TaskName",
     "alpha_band",
+    "as_dataset",
     "as_pixels",
     "count_pages",
     "find_images",

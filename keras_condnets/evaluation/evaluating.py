@@ -1,5 +1,6 @@
 """A model and labelled data go in, a report comes out."""
 
+import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,8 +10,9 @@ import numpy as np
 import keras_condnets
 from keras_condnets import zoo
 from keras_condnets.data import Dataset
+from keras_condnets.data.memory import DataLike, hold
 from keras_condnets.errors import InputError, as_path, require_count, require_type, unknown
-from keras_condnets.evaluation.provenance import Origin, read_for, require_model_and_data, select_rows
+from keras_condnets.evaluation.provenance import Origin, fitted_to, read_for, require_model_and_data, select_rows
 from keras_condnets.evaluation.report import (
     FORMAT,
     DomainSummary,
@@ -36,7 +38,7 @@ MOST_EXAMPLES, MOST_RESAMPLES = 10_000, 100_000
 
 def evaluate(
     model: zoo.ModelLike,
-    data: PathLike | Dataset,
+    data: DataLike,
     out: PathLike | None = None,
     *,
     split: str | None = None,
@@ -59,7 +61,7 @@ def evaluate(
 
     Args:
         model: A model, a zoo name, a run folder or a `.keras` file. The gap needs a card, so a zoo name or a run.
-        data: A manifest, a folder, a `.npz` file, a TFDS name, or a `Dataset` with the model's classes.
+        data: A manifest, a folder, a `.npz` file, a TFDS name, or anything else that `data.as_dataset` takes.
         out: A folder in which to write `report.json` and `report.html`.
         split: "test", "validation", "train" or "all". By default the first of test, validation and all that has rows.
             Training images are scored only if you ask for "train" or "all", and the report then warns of them.
@@ -93,12 +95,11 @@ def evaluate(
     if metric not in task.rankings:
         raise unknown(f"{task.name} metric", metric, task.rankings)
 
-    source = None if isinstance(data, Dataset) else data
-    dataset, carried = (
-        (_fitting(data, view, changes), {})
-        if isinstance(data, Dataset)
-        else read_for(network, origin, data, changes or {})
-    )
+    given = data if isinstance(data, str | os.PathLike) else hold(data)
+    if isinstance(given, Dataset):
+        source, dataset, carried = None, fitted_to(network, origin, given, changes or {}), dict[str, Any]()
+    else:
+        source, (dataset, carried) = given, read_for(network, origin, given, changes or {})
     selection = select_rows(network, origin, source, dataset, split)
     dataset, seen = selection.dataset.with_sensors(task.description.sensors), selection.seen
     require_probabilities(next(predictor.probabilities(dataset.select([0]).sources())))
@@ -156,17 +157,6 @@ def evaluate(
         write_text(folder / PAGE, page)
         write_json(folder / JSON, report)
     return report
-
-
-def _fitting(dataset: Dataset, view: View, changes: Mapping[str, Any] | None) -> Dataset:
-    if changes:
-        raise InputError("`changes` say how to read files, and a `Dataset` is read already.")
-    if (dataset.task, dataset.class_names) != (view.task.name, view.names):
-        raise InputError(
-            f"The model is for {view.task.name} of {list(view.names)}, and the dataset for {dataset.task} of "
-            f"{list(dataset.class_names)}. Load it with the model's `class_names`."
-        )
-    return dataset
 
 
 class _Summarizer:

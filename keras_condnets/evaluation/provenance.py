@@ -17,6 +17,7 @@ from keras_condnets.config import Settings
 from keras_condnets.data import IGNORE, DataOptions, Dataset
 from keras_condnets.data.columns import SPLITS, column_key, text_key
 from keras_condnets.data.leakage import HAS_VALIDATION, Tiles, earlier_uses, tagged
+from keras_condnets.data.memory import KINDS, SCHEME, Columns, is_in_memory
 from keras_condnets.data.readers.manifest import MANIFEST_SUFFIXES, find_header
 from keras_condnets.errors import InputError, naming, require_type, unknown
 from keras_condnets.evaluation.report import USES, counted, listed_uses
@@ -50,12 +51,12 @@ class Origin:
                 raise InputError("Expected a [data] table with a `source`.")
         return cls(card, recipe["data"], recipe.get("test", []))
 
-    def table_for(self, source: PathLike) -> dict[str, Any] | None:
+    def table_for(self, source: PathLike | Columns) -> dict[str, Any] | None:
         """The table of the recipe that reads this very source."""
         tables = (self.trained_on, *(table for table in self.tested_on if not _is_shifted(table)))
         return next((table for table in tables if _place(table["source"]) == _place(source)), None)
 
-    def options_for(self, source: PathLike) -> dict[str, Any]:
+    def options_for(self, source: PathLike | Columns) -> dict[str, Any]:
         """All of the recipe's options for one of its own sources, and for other data those that carry over."""
         if table := self.table_for(source):
             return options_in(table)
@@ -63,14 +64,15 @@ class Origin:
         if _is_shifted(options):
             del options["appearance"]
         roles = {role: name for role, name in options.get("columns", {}).items() if name}
-        present = _found_in(Path(source), set(map(_squeezed, roles.values()))) if roles else set()
+        present = _found_in(source, set(map(_squeezed, roles.values()))) if roles else set()
         columns = {role: name for role, name in roles.items() if _squeezed(name) in present}
         return {key: options[key] for key in PORTABLE if key in options} | ({"columns": columns} if columns else {})
 
 
 def require_model_and_data(model: object, source: object) -> None:
     require_type("model", model, keras.Model | str | os.PathLike, "a Keras model, a zoo name, a run or a .keras file")
-    require_type("data", source, Dataset | str | os.PathLike, "a manifest, folder, .npz file, TFDS name or Dataset")
+    if not is_in_memory(source):
+        require_type("data", source, str | os.PathLike, f"a manifest, folder, .npz file or TFDS name, or {KINDS}")
 
 
 def options_in(table: Mapping[str, Any]) -> dict[str, Any]:
@@ -79,7 +81,7 @@ def options_in(table: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in table.items() if key in fields and value != fields[key].default}
 
 
-def inherited_options(model: keras.Model, origin: Origin | None, source: PathLike) -> dict[str, Any]:
+def inherited_options(model: keras.Model, origin: Origin | None, source: PathLike | Columns) -> dict[str, Any]:
     """What carries over from the recipe. A model without one still knows how its files were read."""
     if origin:
         return origin.options_for(source)
@@ -89,7 +91,7 @@ def inherited_options(model: keras.Model, origin: Origin | None, source: PathLik
 
 
 def read_for(
-    model: keras.Model, origin: Origin | None, source: PathLike, changes: Mapping[str, Any]
+    model: keras.Model, origin: Origin | None, source: PathLike | Columns, changes: Mapping[str, Any]
 ) -> tuple[Dataset, dict[str, Any]]:
     """The checked data, with the model's classes and channels, and the options that came from its recipe."""
     inherited = inherited_options(model, origin, source)
@@ -112,11 +114,19 @@ def read_for(
     return with_metadata_domains(dataset, origin.trained_on.get("metadata", ()) if origin else ()), carried
 
 
-def load_like(model: keras.Model, source: PathLike, options: DataOptions) -> Dataset:
+def fitted_to(model: keras.Model, origin: Origin | None, dataset: Dataset, changes: Mapping[str, Any]) -> Dataset:
+    """A `Dataset` with the model's classes and channels. It was read with options of its own, so none carries over."""
+    if dataset.task != (task := describe(model).task):
+        raise InputError(f"The model is for {task}, and the dataset for {dataset.task}.")
+    dataset = load_like(model, dataset, _changed({}, changes))
+    return with_metadata_domains(dataset, origin.trained_on.get("metadata", ()) if origin else ())
+
+
+def load_like(model: keras.Model, source: PathLike | Columns | Dataset, options: DataOptions) -> Dataset:
     description = describe(model)
     # Nothing is trained here, so a group in two splits is no reason to stop.
     options = options.model_copy(update={"task": description.task, "drop_leaks": True})
-    return data.load(source, options, class_names=description.class_names, channels=model.inputs[0].shape[-1])
+    return data.as_dataset(source, options, class_names=description.class_names, channels=model.inputs[0].shape[-1])
 
 
 def with_metadata_domains(dataset: Dataset, metadata: Any) -> Dataset:
@@ -164,7 +174,8 @@ def _is_shifted(table: Mapping[str, Any]) -> bool:
     return "appearance" in table and not data.Appearance.model_validate(table["appearance"]).is_preprocessing
 
 
-def _place(source: PathLike) -> Path:
+def _place(source: PathLike | Columns) -> Path:
+    source = SCHEME + source.name if isinstance(source, Columns) else source
     return Path(os.path.expandvars(source)).expanduser().resolve()
 
 
@@ -172,9 +183,11 @@ def _squeezed(name: str) -> str:
     return column_key(name).replace("_", "")
 
 
-def _found_in(source: Path, wanted: set[str]) -> set[str]:
+def _found_in(source: PathLike | Columns, wanted: set[str]) -> set[str]:
     """Which of the `wanted` names are a manifest's columns, an archive's arrays or a folder's subfolders."""
-    names: list[str] = []
+    if isinstance(source, Columns):
+        return wanted.intersection(map(_squeezed, source.arrays))
+    source, names = Path(source), list[str]()
     for path in [*source.iterdir(), *source.glob("*/*/")] if source.is_dir() else [source]:
         if path.is_dir():
             names.append(path.name)
@@ -212,7 +225,7 @@ class Selection:
 
 
 def select_rows(
-    model: keras.Model, origin: Origin | None, source: PathLike | None, dataset: Dataset, split: str | None
+    model: keras.Model, origin: Origin | None, source: PathLike | Columns | None, dataset: Dataset, split: str | None
 ) -> Selection:
     """The rows of `split`. By default they are the test rows, or else the validation rows, or else all.
 

@@ -11,15 +11,16 @@ from keras_condnets.errors import InputError
 from keras_condnets.models import ARCHITECTURES
 from keras_condnets.models.description import seen_images
 from keras_condnets.training.recipe import Recipe, expand
+from keras_condnets.training.sources import is_held, model_at
 from keras_condnets.types import Array
 from keras_condnets.zoo.cards import CARD, MODEL
 
 
 def domains_seen_before(recipe: Recipe) -> list[str]:
     """The domains that the card of the starting weights names as seen."""
-    if not (start := _starting_weights(recipe)):
+    if not (start := _starting_weights(recipe)) or is_held(start):
         return []
-    path = zoo.locate(start)
+    path = zoo.locate(expand(start))
     folder = path.parent if path.name == MODEL else path
     return zoo.card(folder)["data"]["seen_domains"] if (folder / CARD).is_file() else []
 
@@ -27,7 +28,7 @@ def domains_seen_before(recipe: Recipe) -> list[str]:
 def images_seen_before(recipe: Recipe) -> Array:
     """The digests that the starting weights carry."""
     start = _starting_weights(recipe)
-    return seen_images(zoo.load(start)) if start else np.zeros(0, np.uint64)
+    return seen_images(model_at(start)) if start else np.zeros(0, np.uint64)
 
 
 def can_be_scored(dataset: Dataset, seen: Array) -> Array:
@@ -62,4 +63,4 @@ def without_leaks(recipe: Recipe, splits: Splits, tests: Sequence[Dataset]) -> S
 
 def _starting_weights(recipe: Recipe) -> str | None:
     start = recipe.model.start
-    return None if start is None or start in ARCHITECTURES else expand(start)
+    return None if start is None or start in ARCHITECTURES else start

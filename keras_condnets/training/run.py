@@ -1,7 +1,6 @@
 """A recipe goes in, a run folder comes out."""
 
 import hashlib
-import os
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -25,8 +24,9 @@ from keras_condnets.training.distribute import join_cluster
 from keras_condnets.training.exposure import domains_seen_before
 from keras_condnets.training.loop import LOGS, Checkpoint, Diverged, Monitor, draw_curves, fit
 from keras_condnets.training.plan import Plan, make_plan
-from keras_condnets.training.recipe import Recipe, RecipeLike
+from keras_condnets.training.recipe import Recipe
 from keras_condnets.training.record import write_record
+from keras_condnets.training.sources import Arguments, RecipeOrData
 from keras_condnets.types import PathLike
 from keras_condnets.zoo.cards import CARD, MODEL, RECIPE, Card
 
@@ -51,7 +51,7 @@ class Run:
 
 
 def train(
-    recipe: RecipeLike,
+    recipe: RecipeOrData,
     out: PathLike,
     *,
     changes: Mapping[str, Any] | None = None,
@@ -64,23 +64,31 @@ def train(
 
     ```python
     run = kc.train("patches.csv", "runs/a", changes={"data.metadata": "site", "data.hold_out": "site-D"})
+    run = kc.train((images, labels), "runs/b", changes={"model.from": model})
     ```
 
     The work goes on in `<out>.partial`, which becomes `out` at the end. The same call carries on from the last epoch
     if it was interrupted, and returns at once if it was finished.
 
     Args:
-        recipe: A recipe, as a TOML file, a dict or a `Recipe`; or just data, for the default recipe.
-        changes: Values that replace the recipe's, by dotted key.
+        recipe: A recipe, as a TOML file, a dict or a `Recipe`; or just data, for the default recipe. Data is a
+            path or anything else that `data.as_dataset` takes.
+        changes: Values that replace the recipe's, by dotted key. `data.source` may be data in memory, and `model.from`
+            a Keras model, which is left as it is.
         overwrite: Replace the run in `out` once the new one is finished. Files that you added to it are kept.
         mirrored: Use every GPU of this machine. With `TF_CONFIG` set, every machine in it is used.
         dataset: What `read_data` gave for this recipe, to save checking the files again.
     """
-    check_arguments(recipe, changes, overwrite)
+    given = Arguments(recipe, changes, overwrite)
     require_type("dataset", dataset, Dataset | None, "a `kc.data.Dataset`")
-    out, cluster = as_path("out", out).absolute(), join_cluster(mirrored)
-    partial = out.with_name(f"{out.name}.partial")
-    plan = _plan_as_before(Recipe.of(recipe, changes), dataset, [partial] if overwrite else [partial, out])
+    with given.active():
+        wanted = Recipe.of(given.recipe, given.changes)
+        return _train(wanted, as_path("out", out).absolute(), overwrite, mirrored, verbose, dataset)
+
+
+def _train(recipe: Recipe, out: Path, overwrite: bool, mirrored: bool, verbose: bool, dataset: Dataset | None) -> Run:
+    cluster, partial = join_cluster(mirrored), out.with_name(f"{out.name}.partial")
+    plan = _plan_as_before(recipe, dataset, [partial] if overwrite else [partial, out])
     if not cluster.agree(str(plan.recipe.model.start).endswith(BACKBONE)):
         raise InputError(
             "Only some workers have the pretrained weights. Give them to all, or name a start with --from."
@@ -120,14 +128,6 @@ def _plan_as_before(recipe: Recipe, dataset: Dataset | None, folders: list[Path]
             began = read_record(folder / IDENTITY, dict[str, Any]).get("model.from")
             return make_plan(recipe, dataset, pretrained=str(began).endswith(BACKBONE))
     return make_plan(recipe, dataset)
-
-
-def check_arguments(recipe: object, changes: object, overwrite: object = False) -> None:
-    """Refuse a wrong type in the arguments that `train`, `tune` and `compare` share."""
-    expected = "the path of a recipe or of data, a dict or a `Recipe`"
-    require_type("recipe", recipe, Recipe | Mapping | str | os.PathLike, expected)
-    require_type("changes", changes, Mapping | None, "a dict such as {'training.epochs': 5}")
-    require_type("overwrite", overwrite, int | np.bool_ | None, "True or False")
 
 
 def run_files(folder: Path) -> list[Path]:

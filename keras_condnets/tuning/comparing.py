@@ -23,20 +23,21 @@ from keras_condnets.tasks import TASKS
 from keras_condnets.training import train
 from keras_condnets.training.loop import Diverged, Monitor
 from keras_condnets.training.plan import Plan
-from keras_condnets.training.recipe import RecipeLike
-from keras_condnets.training.run import FIRST_IDENTITY, check_arguments, run_files
+from keras_condnets.training.run import FIRST_IDENTITY, run_files
+from keras_condnets.training.sources import Arguments, RecipeOrData
+from keras_condnets.tuning.budget import Budget, duration
 from keras_condnets.tuning.results import RISK, Comparison, Result
-from keras_condnets.tuning.study import SEEDS_PER_FOLD, Design, Study
-from keras_condnets.tuning.variants import identity_of, is_watched, refuse_to_discard
+from keras_condnets.tuning.study import SEEDS_PER_FOLD, Design, Study, StudyRun
+from keras_condnets.tuning.variants import BEST, identity_of, is_watched, recorded_in, refuse_to_discard
 from keras_condnets.types import PathLike
-from keras_condnets.zoo.cards import MODEL
+from keras_condnets.zoo.cards import CARD, MODEL
 
 RECORD, PAGE = "study.json", "study.html"
 EXAMPLES, MOST_FOLDS_SHOWN = 6, 3
 
 
 def compare(
-    study: RecipeLike,
+    study: RecipeOrData,
     out: PathLike,
     *,
     seeds: int | None = None,
@@ -48,40 +49,52 @@ def compare(
 
     ```python
     result = kc.tuning.compare("patches.csv", "study", changes={"data.metadata": "site"})
-    print(result.verdict)
+    print(result.verdict, result.recommendation)
     ```
 
-    It writes `study.json`, `study.html` and a run folder for each run. The same call carries on if it was interrupted,
-    or if seeds or arms were added.
+    It writes `study.json`, `study.html`, the recommended recipe `best.toml`, and a run folder for each run. The same
+    call carries on if it was interrupted, or if seeds or arms were added. Unless the recipe sets the length of a run,
+    the runs are shortened so that three seeds take about half an hour on two cores.
 
     Args:
-        study: A study or recipe, as a TOML file, a dict or a `Recipe`; or just data.
+        study: A study or recipe, as a TOML file, a dict or a `Recipe`; or just data, as for `train`.
         seeds: How many for each arm and held-out domain.
         changes: Values that replace the study's own, by dotted key.
         overwrite: Discard the runs in `out`, and start again. Files that you added are kept.
     """
-    check_arguments(study, changes, overwrite)
+    given, path = Arguments(study, changes, overwrite), as_path("out", out).absolute()
     if seeds is not None:
         require_count("seeds", seeds, SEEDS_PER_FOLD)
-        changes = {**(changes or {}), "study.seeds": int(seeds)}
-    path, design = as_path("out", out).absolute(), Design(Study.of(study, changes))
+        given.changes["study.seeds"] = int(seeds)
+    if not overwrite and any(path.glob(f"runs/*/{FIRST_IDENTITY}")):  # So that new runs are like those of 0.1.0.
+        given.changes["format"] = 1
+    wanted, recorded = Study.of(given.recipe, given.changes), recorded_in(path, overwrite)
+    with given.active():
+        design = Design(wanted, Budget.parse(recorded.get("budget", {}), IDENTITY) if recorded else None)
+        return _compare(design, path, overwrite, verbose)
+
+
+def _compare(design: Design, path: Path, overwrite: bool, verbose: bool) -> Comparison:
     recipe, console = design.study.recipe, Monitor(verbose=verbose).console
-    identity = identity_of(recipe, [design.dataset(recipe)], design.plain.unlabelled)
+    identity = identity_of(recipe, [design.dataset(recipe)], design.plain.unlabelled) | design.budget.identity()
     output, jobs, runs = OutputFolder(path, "study", identity, _study_files), list(design), []
     if overwrite:
         refuse_to_discard((job.recipe for job in jobs[: len(design.arms)]), output)
     with output.claim(overwrite) as folder:
-        console.print(_announce(design, len(jobs)), *design.notes, sep="\n")
+        console.print(_announce(design, jobs, folder), *design.notes, sep="\n")
         for number, job in enumerate(jobs, start=1):
             try:
                 with disposable_graphs():
-                    dataset = design.dataset(job.recipe)
+                    dataset = design.rows(job.recipe)
                     run = train(job.recipe, folder / job.folder, dataset=dataset, verbose=is_watched(console))
                 runs.append(Result.of(job, run.card, design))
             except Diverged as error:
                 runs.append(Result(job.arm, job.fold, job.seed, job.folder, error=str(error)))
             console.print(f"Run {number} of {len(jobs)} ({job}): {runs[-1].error or percent(runs[-1].score)}")
         comparison = Comparison.of(design, runs, folder)
+        (folder / BEST).unlink(missing_ok=True)
+        if arm := comparison.recommended:
+            write_text(folder / BEST, f"# keras-condnets train {BEST} --out DIR\n\n{design.recipe(arm).to_toml()}")
         write_json(folder / RECORD, comparison.record())
         write_text(folder / PAGE, study_page(comparison, design))
     return comparison
@@ -89,7 +102,7 @@ def compare(
 
 def _study_files(folder: Path) -> list[Path]:
     """A run that the user added files to keeps its identity, by which `train` knows that it may write there."""
-    found = [folder / RECORD, folder / PAGE]
+    found = [folder / RECORD, folder / PAGE, folder / BEST]
     for run in sorted(folder.glob("runs/*/")):
         if re.fullmatch(r".*-seed-\d+(\.partial)?", run.name):
             files, identities = run_files(run), [run / IDENTITY, run / FIRST_IDENTITY]
@@ -98,10 +111,13 @@ def _study_files(folder: Path) -> list[Path]:
     return found
 
 
-def _announce(design: Design, runs: int) -> str:
+def _announce(design: Design, jobs: list[StudyRun], folder: Path) -> str:
     folds = f" x {counted(len(design.folds), 'held-out domain')}" if design.folds[0] else ""
     arms, seeds = f"{len(design.arms)} arms ({'; '.join(design.arms)})", counted(design.study.study.seeds, "seed")
-    return f"{runs} runs: {arms}{folds} x {seeds}, of {counted(design.plain.epochs, 'epoch')} each."
+    left = sum(not (folder / job.folder / CARD).exists() for job in jobs)
+    return (
+        f"{len(jobs)} runs: {arms}{folds} x {seeds}, of {design.steps:,} steps each. {duration(left * design.seconds)}"
+    )
 
 
 class ExampleRow(NamedTuple):
@@ -114,7 +130,7 @@ def study_page(comparison: Comparison, design: Design) -> str:
     palette = ["#333333", *map(matplotlib.colors.to_hex, matplotlib.color_sequences["tab10"])]
     colours = dict(zip(comparison.arms, itertools.cycle(palette), strict=False))
     folds = design.folds[:MOST_FOLDS_SHOWN]
-    ends = [abs(end) for one in comparison.differences for end in one.interval or [one.mean]]
+    ends = [abs(end) for one in comparison.differences for end in one.shown or [one.mean]]
     return render(
         "keras_condnets.tuning",
         "study.html",

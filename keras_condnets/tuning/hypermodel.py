@@ -3,6 +3,7 @@
 import statistics
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from itertools import groupby, islice
 from typing import Any, NamedTuple
@@ -20,7 +21,9 @@ from keras_condnets.evaluation.report import words
 from keras_condnets.evaluation.scoring import dataset_stats, scores_by_domain
 from keras_condnets.inference import Predictor
 from keras_condnets.inference.predictor import working_image
+from keras_condnets.models import ARCHITECTURES
 from keras_condnets.runtime import disposable_graphs
+from keras_condnets.tasks import TASKS
 from keras_condnets.tasks.task import Task
 from keras_condnets.training import Recipe
 from keras_condnets.training.augment import Draws, change_appearance
@@ -29,10 +32,12 @@ from keras_condnets.training.distribute import Cluster
 from keras_condnets.training.exposure import can_be_scored, images_seen_before
 from keras_condnets.training.loop import Epoch, Monitor, fit
 from keras_condnets.training.plan import Plan, make_plan, read_data
-from keras_condnets.training.recipe import Augment, RecipeLike
+from keras_condnets.training.recipe import Augment
 from keras_condnets.training.record import record_images
+from keras_condnets.training.sources import Arguments, RecipeOrData
+from keras_condnets.tuning.budget import Budget, Cost
 from keras_condnets.tuning.space import KEYS, Search, Space, Values
-from keras_condnets.tuning.variants import PLAIN, Changes, Obstacles, source_domains
+from keras_condnets.tuning.variants import PLAIN, Changes, Obstacles, source_domains, with_start
 from keras_condnets.types import Array
 
 STYLES = {
@@ -60,13 +65,16 @@ class SelectionRule:
                 raise InputError(f"search.styles.{name}.{key}: a style can change only how an image looks.")
 
         # The test rows take part in the split, which is how their duplicates and groups are kept out of training.
-        self._dataset = read_data(self._recipe)
-        self.plain = self._plan(PLAIN)
-        self.folds: list[str] = []
+        self._dataset = self._sources = read_data(self._recipe)
+        self.backbones = self._backbones(table.backbone)
+        first = {"model.from": self.backbones[0]} if self.backbones else {}
+        self._recipe, self.notes = with_start(self._recipe.updated(first), self._dataset)
+        self.start, self.folds = self._recipe.model.start, list[str]()
+        self.shorten(Budget())
         if self.rule == "held_out":
             self.folds = self._domains_to_hold_out(table.domains)
             names = [*self.plain.splits.train.table["name"], *self.plain.splits.validation.table["name"]]
-            self._dataset = self._dataset.select(self._dataset.table["name"].isin(names))
+            self._sources = self._dataset.select(self._dataset.table["name"].isin(names))
 
     def __str__(self) -> str:
         metric = words(self.plain.metric)
@@ -79,8 +87,14 @@ class SelectionRule:
 
     def plans(self, changes: Changes) -> list[Plan]:
         """One plan or, if source domains are held out, one for each, which has that domain as its `splits.test`."""
-        plans = [make_plan(self._recipe.updated(changes | {"data.hold_out": d}), self._dataset) for d in self.folds]
-        return plans or [self._plan(changes)]
+        changes = self.budget.changes(changes.get("model.from", "")) | changes
+        plans = [make_plan(self._recipe.updated(changes | {"data.hold_out": d}), self._sources) for d in self.folds]
+        plans = [replace(x, splits=x.splits._replace(test=self.budget.sample(x.splits.test))) for x in plans]
+        # A backbone's defaults can cut the validation data down, and all trials must be scored on the same.
+        return plans or [replace(self._plan(changes), splits=self.plain.splits)]
+
+    def shorten(self, budget: Budget) -> None:
+        self.budget, self.plain = budget, self._plan(budget.changes() | PLAIN)
 
     def measure(self, model: keras.Model, plan: Plan) -> dict[str, float | None]:
         """The task's score on each of the parts that the rule looks at."""
@@ -105,6 +119,17 @@ class SelectionRule:
     def _plan(self, changes: Changes) -> Plan:
         plan = make_plan(self._recipe.updated(changes), self._dataset)
         return replace(plan, splits=plan.splits._replace(test=plan.splits.test.select([])))
+
+    def _backbones(self, wanted: tuple[str, ...]) -> list[str]:
+        """Architectures, with the recipe's own first. For a dense task, a backbone stands for its U-Net."""
+        dense, own = TASKS[self._dataset.task].dense, self._recipe.model.start
+        if wanted and own not in (None, *ARCHITECTURES):
+            raise InputError(f"{own} is built already, so its backbone cannot be searched. Leave out --from.")
+        known = [name for name in ARCHITECTURES if name.startswith("unet") == dense]
+        names = [f"unet_{name}" if f"unet_{name}" in known else name for name in wanted]
+        for name in set(names) - set(known):
+            raise unknown(f"backbone for {self._dataset.task}", name, known)
+        return list(dict.fromkeys([own, *names] if own and names else names))
 
     def _domains_to_hold_out(self, wanted: tuple[str, ...]) -> list[str]:
         sources = {text_key(domain): domain for domain in source_domains(self._dataset, self.plain)}
@@ -158,15 +183,18 @@ class HyperModel(keras_tuner.HyperModel):
     The default of every hyperparameter gives the plain model. The objective is the main task's score on source data.
 
     Args:
-        search: A search or recipe, as a TOML file, a dict or a `Recipe`; or just data.
+        search: A search or recipe, as a TOML file, a dict or a `Recipe`; or just data, as for `train`.
         changes: Values that replace its own, by dotted key.
     """
 
-    def __init__(self, search: RecipeLike, *, changes: Mapping[str, Any] | None = None) -> None:
+    def __init__(self, search: RecipeOrData, *, changes: Mapping[str, Any] | None = None) -> None:
         super().__init__(name="keras_condnets")
-        self.search = Search.of(search, changes)
-        self.selection = SelectionRule(self.search)
-        self.space = Space(self.search.search, Obstacles.of(self.selection.plans(PLAIN)), self.search.model.parallel)
+        self._given = given = Arguments(search, changes)
+        self.search = Search.of(given.recipe, given.changes)
+        with given.active():
+            self.selection = SelectionRule(self.search)
+            self.obstacles = Obstacles.of(self.selection.plans(PLAIN))
+        self.space = Space(self.search.search, self.obstacles, self.search.model.parallel, self.selection.backbones)
         for one in self.space.dimensions:  # A value that no recipe allows shows now, and not as a failed trial.
             for value in one.values if one.name in KEYS else ():
                 self.search.recipe.updated({KEYS[one.name]: value})
@@ -175,10 +203,23 @@ class HyperModel(keras_tuner.HyperModel):
     def recipe(self, hp: keras_tuner.HyperParameters | Values) -> Recipe:
         """The recipe with these hyperparameters, for `train`. Its test data is back in place."""
         values = self.space.tidy(hp if isinstance(hp, dict) else hp.values)
-        return self.search.recipe.updated(self.space.changes(values))
+        return self.search.recipe.updated({"model.from": self.selection.start} | self.space.changes(values))
 
     def build(self, hp: keras_tuner.HyperParameters) -> keras.Model:
-        return build_model(self._plans(self.space.draw(hp), 0, None)[0])
+        with self._given.active():
+            return build_model(self._plans(self.space.draw(hp), 0, None)[0])
+
+    def costs(self) -> dict[str, list[Cost]]:
+        """For each backbone, the cost of its plain model and of two others from across the space."""
+        found = defaultdict[str, list[Cost]](list)
+        for backbone, group in groupby(self.space, lambda values: values.get("backbone", "")):
+            settings = list(group)
+            for i in sorted({0, len(settings) // 2, len(settings) - 1}):
+                # A setting that cannot be built will be a failed trial. Nothing could be compared without the first.
+                with self._given.active(), suppress(*[InputError] * bool(i)):
+                    plan = self._plans(settings[i], 0, None)[0]
+                    found[backbone].append(Cost.of(plan, build_model(plan)))
+        return found
 
     def fit(
         self,
@@ -195,7 +236,8 @@ class HyperModel(keras_tuner.HyperModel):
         listeners.on_train_begin()
         listeners.on_epoch_begin(0)
         length = (epochs or self.selection.plain.epochs) - initial_epoch if epochs or initial_epoch else None
-        logs = {"score": self.run(self.space.draw(hp), length, first=model, verbose=bool(verbose)).score}
+        with self._given.active():
+            logs = {"score": self.run(self.space.draw(hp), length, first=model, verbose=bool(verbose)).score}
         listeners.on_epoch_end(0, dict(logs))
         listeners.on_train_end(dict(logs))
         return logs

@@ -15,11 +15,12 @@ from keras_condnets.storage import read_record, staged, write_json, write_text
 from keras_condnets.training.loop import Epoch
 from keras_condnets.tuning.hypermodel import HyperModel
 from keras_condnets.tuning.space import KEYS, Dimension, Values, in_words, is_plain
+from keras_condnets.tuning.variants import BEST
 
 FORMAT = 1
-_WORD = rf"(plain|c?[bg]n|({'|'.join(KEYS)}|cut_short_at_epoch)_(true|false|[\d.]+(e[-+]\d+)?))"
+_WORD = rf"(plain|c?[bg]n|backbone_\w+|({'|'.join(KEYS)}|cut_short_at_epoch)_(true|false|[\d.]+(e[-+]\d+)?))"
 _TRIAL_FILE = re.compile(rf"{_WORD}(-{_WORD})*\.json")
-TRIALS, TABLE, PLOTS, BEST = ("trials", "leaderboard.csv", "scores.png", "best.toml")
+TRIALS, TABLE, PLOTS = "trials", "leaderboard.csv", "scores.png"
 COLOURS = {"none": "#4d4d4d", "cbn": "#0072b2", "cgn": "#d55e00", "bn": "#56b4e9", "gn": "#e69f00"}
 
 
@@ -76,6 +77,8 @@ class Leaderboard:
     trials: list[Trial]
     is_final: bool = True
     """False for a worker, which may leave while others still train."""
+    command: str = ""
+    """What trains the best recipe."""
 
     @classmethod
     def of(cls, hypermodel: HyperModel, path: Path, is_final: bool = True) -> Self:

@@ -3,7 +3,7 @@
 import statistics
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple, Self, TypeAlias
 
@@ -12,6 +12,7 @@ from scipy import stats
 
 from keras_condnets.evaluation.report import percent, points, words
 from keras_condnets.tuning.study import Design, StudyRun
+from keras_condnets.tuning.variants import BEST, training_command
 from keras_condnets.types import Array
 from keras_condnets.zoo.cards import Card
 
@@ -20,6 +21,8 @@ RISK = 0.05
 Table: TypeAlias = Mapping[str, Array]
 """For each arm, `(folds, seeds)` scores. The baseline comes first."""
 FORMAT = 1
+WIDEST = 0.3
+"""A wider interval says only that there are too few runs, and is put into words."""
 
 
 @dataclass(frozen=True)
@@ -38,9 +41,20 @@ class Difference:
         low, high = self.interval or (0, 0)
         return "better" if low > 0 else "worse" if high < 0 else "within noise"
 
+    @property
+    def shown(self) -> tuple[float, float] | None:
+        """The interval, if it is narrow enough to be of use."""
+        return self.interval if self.interval and self.interval[1] - self.interval[0] <= WIDEST else None
+
+    @property
+    def bounds(self) -> str:
+        if not self.interval or self.shown:
+            return " to ".join(map(points, self.interval or [None]))
+        low, high = map(points, self.interval)
+        return {"better": f"at least {low}", "worse": f"at most {high}"}.get(self.finding, "too few runs to tell")
+
     def __str__(self) -> str:
-        interval = f" ({points(self.interval[0])} to {points(self.interval[1])})" if self.interval else ""
-        return f"{points(self.mean)} points against {self.against}{interval}"
+        return f"{points(self.mean)} points against {self.against}" + f" ({self.bounds})" * bool(self.interval)
 
 
 def paired_difference(table: Table, arm: str, against: str, risk: float = RISK) -> Difference:
@@ -90,6 +104,21 @@ def verdict(table: Table, found: Sequence[Difference]) -> tuple[str | None, str]
     if close := [one.against for one in rivals if one.finding != "better"]:
         text += f" Its difference from {', '.join(close)} is within noise."
     return best.arm, text + losers
+
+
+def advice(baseline: str, winner: str | None, found: Sequence[Difference], seeds: int) -> tuple[str, str]:
+    """The arm to use, and why. The baseline stays unless it is beaten, and a control that does as well is preferred."""
+    gains = {one.arm: one for one in found if one.against == baseline}
+    if winner and winner != baseline:
+        for one in found:
+            simpler = gains.get(one.against)
+            if one.arm == winner and one.finding != "better" and simpler and simpler.finding == "better":
+                return simpler.arm, f"Use {simpler.arm}: it beats {baseline}, and {winner} adds nothing clear to it."
+        return winner, f"Use {winner}: it beats {baseline} by {points(gains[winner].mean).lstrip('+')} points."
+    text = f"Use {baseline}: no other arm is shown to be better."
+    if (near := max(gains.values(), key=lambda one: one.mean, default=None)) and near.mean >= 0.01:
+        text += f" To find out whether the lead of {near.arm} holds, run this again with --seeds {max(3, 2 * seeds)}."
+    return baseline, text
 
 
 @dataclass(frozen=True)
@@ -146,6 +175,14 @@ class Comparison:
     winner: str | None
     verdict: str
     notes: list[str]
+    recommended: str | None = None
+    """The arm whose recipe is `best.toml`. `None` if the baseline failed."""
+    advice: str = ""
+    command: str = ""
+
+    @property
+    def recommendation(self) -> str:
+        return self.advice + f" To train it: {self.command}" * bool(self.command)
 
     @classmethod
     def of(cls, design: Design, runs: list[Result], path: Path) -> Self:
@@ -168,9 +205,13 @@ class Comparison:
             winner, text = verdict(table, found)
         else:
             winner, text = None, "No verdict: too few runs have a score."
-        return cls(
+        result = cls(
             path, design.metric, list(design.arms), runs, design.counted, design.seen, found, winner, text, notes
         )
+        if result.arms[0] not in arms:
+            return replace(result, advice="The baseline failed. Run this again with a lower training.learning_rate.")
+        arm, why = advice(result.arms[0], winner, found, design.study.study.seeds)
+        return replace(result, recommended=arm, advice=why, command=training_command(path / BEST, design.recipe(arm)))
 
     def by_domain(self, arm: str) -> dict[str, SeedSummary]:
         """Mean and standard deviation over the seeds, for every domain that any arm was tested on."""
@@ -205,15 +246,12 @@ class Comparison:
 
     def difference_table(self) -> list[list[str]]:
         """A header, then a row for each comparison."""
-        rows = [
-            [one.arm, one.against, one.finding, points(one.mean), " to ".join(map(points, one.interval or [None]))]
-            for one in self.differences
-        ]
+        rows = [[one.arm, one.against, one.finding, points(one.mean), one.bounds] for one in self.differences]
         return [["arm", "against", "finding", "difference", "interval"], *rows]
 
     def record(self) -> dict[str, Any]:
         """The content of `study.json`."""
-        content = {key: value for key, value in asdict(self).items() if key != "path"}
+        content = {key: value for key, value in asdict(self).items() if key not in ("path", "command")}
         content["arms"] = {
             arm: {
                 "score": self.overall(arm)._asdict(),

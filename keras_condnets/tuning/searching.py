@@ -3,6 +3,7 @@
 import contextlib
 import io
 import random
+import statistics
 import sys
 import tempfile
 import time
@@ -23,13 +24,12 @@ import keras_condnets
 from keras_condnets.config import dotted
 from keras_condnets.errors import InputError, as_path, require_count
 from keras_condnets.runtime import hardware_name
-from keras_condnets.storage import Identity, OutputFolder, read_record
+from keras_condnets.storage import IDENTITY, Identity, OutputFolder, read_record
 from keras_condnets.training.loop import Monitor
-from keras_condnets.training.recipe import RecipeLike
-from keras_condnets.training.run import check_arguments
+from keras_condnets.training.sources import Arguments, RecipeOrData
+from keras_condnets.tuning.budget import LENGTH_KEYS, Budget, duration
 from keras_condnets.tuning.hypermodel import HyperModel
 from keras_condnets.tuning.leaderboard import (
-    BEST,
     FORMAT,
     PLOTS,
     TABLE,
@@ -39,8 +39,8 @@ from keras_condnets.tuning.leaderboard import (
     read_trials,
     trial_files,
 )
-from keras_condnets.tuning.space import MOST_TRIALS, Values, is_plain
-from keras_condnets.tuning.variants import identity_of, is_watched
+from keras_condnets.tuning.space import MOST_TRIALS, Space, Values, is_plain
+from keras_condnets.tuning.variants import BEST, identity_of, is_watched, recorded_in, training_command
 from keras_condnets.tuning.workers import Node
 from keras_condnets.types import PathLike
 
@@ -57,7 +57,7 @@ DEFAULT_TRIALS = 20
 
 
 def tune(
-    search: RecipeLike,
+    search: RecipeOrData,
     out: PathLike,
     *,
     trials: int | None = None,
@@ -74,38 +74,63 @@ def tune(
     kc.train("search/best.toml", "runs/best")
     ```
 
-    The same call carries on if it was interrupted, or if `trials` has grown.
+    The same call carries on if it was interrupted, or if `trials` has grown. Unless the recipe sets the length of a
+    run, the trials are shortened so that the default number of them takes about half an hour on two cores.
 
     Args:
-        search: A search or recipe, as a TOML file, a dict or a `Recipe`; or just data.
+        search: A search or recipe, as a TOML file, a dict or a `Recipe`; or just data, as for `train`.
         trials: How many to run in all, the plain model among them.
         changes: Values that replace the search's own, by dotted key.
         overwrite: Discard the trials in `out`, and start again. Files that you added are kept.
         chief: Hand out the trials at `[HOST:]PORT`, and train none. There is no authentication.
         worker: Train the trials of the chief at `[HOST:]PORT`, which must see the same `out`.
     """
-    check_arguments(search, changes, overwrite)
+    given = Arguments(search, changes, overwrite)
     if trials is not None:
         require_count("trials", trials, MOST_TRIALS)
-        changes = {**(changes or {}), "search.trials": int(trials)}
+        given.changes["search.trials"] = int(trials)
     path, node, console = as_path("out", out).absolute(), Node.of(chief, worker), Monitor(verbose=verbose).console
-    hypermodel = HyperModel(search, changes=changes)
-    folder = _search_folder(path, hypermodel)
-    records = folder.path / TRIALS
-    if node.is_worker:
-        console.print(f"Waiting for the chief at {node}.")
-        node.wait_for_chief()
-        folder.verify()
-        _search(hypermodel, node, records, console)
-        return Leaderboard.of(hypermodel, folder.path, is_final=False)
-    with folder.claim(overwrite):
-        console.print(*hypermodel.space.notes, f"Selection rule: {hypermodel.selection}.", sep="\n")
-        if node.is_chief:
-            console.print(f"Handing out trials at {node}, to anyone who can reach it.")
-        _search(hypermodel, node, records, console)
-        board = Leaderboard.of(hypermodel, folder.path)
-        board.write(hypermodel)
-    return board
+    with given.active():
+        hypermodel, records = HyperModel(given.recipe, changes=given.changes), path / TRIALS
+        if node.is_worker:
+            console.print(f"Waiting for the chief at {node}.")
+            node.wait_for_chief()
+        _settle(hypermodel, recorded_in(path, overwrite and not node.is_worker, IDENTITY_FORMAT))
+        folder, selection = _search_folder(path, hypermodel), hypermodel.selection
+        if node.is_worker:
+            folder.verify()
+            _search(hypermodel, node, records, console)
+            return Leaderboard.of(hypermodel, path, is_final=False)
+        seconds = statistics.fmean(cost.seconds for costs in hypermodel.costs().values() for cost in costs)
+        with folder.claim(overwrite):
+            left = _runs(hypermodel, hypermodel.search.search.trials, len(read_trials(records)))
+            notes = [*selection.notes, *selection.budget.notes(), *hypermodel.space.notes]
+            console.print(duration(left * seconds), *notes, f"Selection rule: {selection}.", sep="\n")
+            if node.is_chief:
+                console.print(f"Handing out trials at {node}, to anyone who can reach it.")
+            _search(hypermodel, node, records, console)
+            board = Leaderboard.of(hypermodel, path)
+            board.write(hypermodel)
+    return replace(board, command=training_command(path / BEST, hypermodel.recipe(board.best.values)))
+
+
+def _settle(hypermodel: HyperModel, recorded: Identity) -> None:
+    """Bound the length of the trials. A search that is carried on keeps the bound and the space that it began with."""
+    search, selection = hypermodel.search, hypermodel.selection
+    if recorded and hypermodel.obstacles.trained:  # Release 0.1.0 did not search a method that the start had.
+        has = {"neighborhood": hypermodel.obstacles.neighborhood, "conditioning": hypermodel.obstacles.is_conditional}
+        lacking: dict[str, Any] = {key: [] for key in has if has[key] and f"search.{key}" not in recorded}
+        table = search.search.updated(lacking | search.search.model_dump(include=set(has), exclude_none=True))
+        with contextlib.suppress(InputError):  # Then it was another search, which the folder's check will say.
+            hypermodel.space = Space(table, hypermodel.obstacles, search.model.parallel, selection.backbones)
+    if not LENGTH_KEYS & search.choices().keys():
+        budget = Budget.parse(recorded.get("budget", {}), IDENTITY)
+        selection.shorten(budget if recorded else Budget.of(hypermodel.costs(), _runs(hypermodel, None), search))
+
+
+def _runs(hypermodel: HyperModel, trials: int | None, finished: int = 0) -> int:
+    trials = min(trials or DEFAULT_TRIALS, sum(1 for _ in hypermodel.space))
+    return max(0, trials - finished) * hypermodel.search.search.seeds * max(1, len(hypermodel.selection.folds))
 
 
 def _search_folder(path: Path, hypermodel: HyperModel) -> OutputFolder:
@@ -115,6 +140,7 @@ def _search_folder(path: Path, hypermodel: HyperModel) -> OutputFolder:
     settings |= {one.name: list(one.values) for one in hypermodel.space.dimensions}
     plan, stream = selection.plain, {"model.parallel": hypermodel.search.model.parallel}
     identity = identity_of(plan.recipe, plan.splits[:2], plan.unlabelled) | stream | dotted(settings, "search.")
+    identity |= selection.budget.identity()
 
     def migrate(_: Path, recorded: Identity) -> Identity:
         rule = _FIRST_RULES[selection.rule].format(

@@ -34,6 +34,7 @@ Values: TypeAlias = dict[str, Any]
 NEIGHBORHOODS = (3, 5, 7, 11)
 MOST_TRIALS, MOST_SEEDS = 100_000, 1000
 KEYS = {
+    "backbone": "model.from",
     "neighborhood": "model.neighborhood",
     "parallel": "model.parallel",
     "alpha": "training.alpha",
@@ -49,6 +50,7 @@ class SearchTable(Settings):
     select: Literal["validation", "worst_domain", "held_out", "restyled"] | None = None
     domains: Names = ()
     styles: dict[str, Augment] = Field(default_factory=dict)
+    backbone: Several[str] = ()
     neighborhood: Several[NonNegativeInt] | None = None
     conditioning: Several[Conditioning] | None = None
     alpha: Several[NonNegativeFloat] = (0.0, 0.03, 0.1, 0.3, 1.0, 3.0)
@@ -86,15 +88,17 @@ class Dimension:
 class Space:
     """The dimensions of `table` that the recipe allows. `notes` says which were left out, and why."""
 
-    def __init__(self, table: SearchTable, obstacles: Obstacles, parallel: bool | None) -> None:
-        self.notes: list[str] = []
-        self._parallel = parallel
-        sizes = sorted(self._allowed("neighborhood", table.neighborhood, NEIGHBORHOODS, obstacles.similarity))
-        kinds = self._allowed("conditioning", table.conditioning, CONDITIONAL, obstacles.conditioning)
+    def __init__(
+        self, table: SearchTable, obstacles: Obstacles, parallel: bool | None, backbones: Sequence[str]
+    ) -> None:
+        self.notes, self._parallel, self._own_size = obstacles.notes(), parallel, obstacles.neighborhood
+        sizes = sorted({*(NEIGHBORHOODS if table.neighborhood is None else table.neighborhood)} - {0, self._own_size})
+        kinds = self._kinds(table.conditioning, obstacles.conditioning)
         kinds = [kind for kind in kinds if not obstacles.is_plain(kind)]
         if obstacles.trained and (table.parallel or table.groups or {"bn", "gn"} & set(kinds)):
             raise InputError('A trained model is built already, so parallel, groups, "bn" and "gn" cannot be searched.')
         dimensions = [
+            Dimension("backbone", backbones),
             Dimension("neighborhood", [0, *sizes] * bool(sizes)),
             Dimension("parallel", table.parallel, "neighborhood", sizes),
             Dimension("conditioning", ["none", *kinds] * bool(kinds)),
@@ -133,16 +137,18 @@ class Space:
         """What a trial changes in the recipe."""
         stream = {"model.parallel": self._parallel} if values.get("neighborhood") else {}
         chosen = {KEYS[name]: value for name, value in values.items() if name in KEYS}
+        if self._own_size:  # Here 0 stands for the size that the model has.
+            chosen[KEYS["neighborhood"]] = values.get("neighborhood") or None
         return PLAIN | stream | CONDITIONINGS[values.get("conditioning", "none")] | chosen
 
-    def _allowed(self, name: str, wanted: Sequence[T] | None, default: Sequence[T], obstacle: str) -> list[T]:
+    def _kinds(self, wanted: Sequence[Conditioning] | None, obstacle: str) -> list[Conditioning]:
         """A default gives way to an obstacle. What the user asked for is an error."""
-        values = [value for value in (default if wanted is None else wanted) if value not in (0, "none")]
+        values: list[Conditioning] = [value for value in (CONDITIONAL if wanted is None else wanted) if value != "none"]
         blocked = [value for value in values if obstacle and value not in ("bn", "gn")]
         if blocked and wanted is not None:
-            raise InputError(f"search.{name} cannot be {blocked[0]!r}: {obstacle}.")
+            raise InputError(f"search.conditioning cannot be {blocked[0]!r}: {obstacle}.")
         if blocked:
-            self.notes.append(f"The {name} is not searched: {obstacle}.")
+            self.notes.append(f"The conditioning is not searched: {obstacle}.")
         return [] if blocked else values
 
 

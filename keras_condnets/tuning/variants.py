@@ -1,6 +1,7 @@
 """What searches and studies share: the variants of a recipe that they set side by side, and their identity."""
 
 import hashlib
+import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,12 +17,14 @@ from keras_condnets.errors import InputError
 from keras_condnets.layers import AuxiliaryNetwork, ConditionalNormalization, NeighborhoodSimilarity
 from keras_condnets.models import ARCHITECTURES
 from keras_condnets.models.graph import all_layers
-from keras_condnets.storage import OutputFolder, sha256
+from keras_condnets.storage import IDENTITY, Identity, OutputFolder, read_record, sha256
+from keras_condnets.tasks import TASKS
 from keras_condnets.training import Recipe
 from keras_condnets.training.build import build_model
-from keras_condnets.training.plan import Plan, starting_model
-from keras_condnets.training.recipe import RecipeLike, expand
-from keras_condnets.training.run import check_arguments
+from keras_condnets.training.defaults import BACKBONE, PRETRAINED
+from keras_condnets.training.plan import Plan, make_plan, starting_model
+from keras_condnets.training.recipe import expand
+from keras_condnets.training.sources import is_held
 from keras_condnets.zoo.cards import MODEL
 
 Changes: TypeAlias = dict[str, Any]
@@ -37,16 +40,20 @@ CONDITIONINGS: dict[Conditioning, Changes] = {
     "gn": {"model.normalization": "group"},
 }
 CONDITIONAL: tuple[Conditioning, ...] = ("cbn", "cgn")
+BEST = "best.toml"
 UNCONDITIONAL_TWIN: Mapping[Conditioning, Conditioning] = {"cbn": "bn", "cgn": "gn"}
 _STATISTICS = {keras.layers.BatchNormalization: "batch", keras.layers.GroupNormalization: "group"}
 
 
 @dataclass(frozen=True)
 class Obstacles:
-    """For each method, why the plain model cannot be given it. Empty text means that it can."""
+    """What the plain model has, and what it cannot be given."""
 
-    similarity: str
+    neighborhood: int
+    """The size of its NSL, or 0."""
+    is_conditional: bool
     conditioning: str
+    """Why it cannot learn from metadata. Empty text means that it can."""
     trained: bool
     statistics: frozenset[str]
     """The kinds of normalisation that the plain model has."""
@@ -64,18 +71,20 @@ class Obstacles:
             for name, values in plan.splits.train.metadata(recipe.data.metadata).items()
             if pd.Series(values).nunique() < 2
         ]
-        trained, similarity, conditioning = start not in ARCHITECTURES, "", ""
-        if any(isinstance(layer, NeighborhoodSimilarity) for layer in layers):
-            similarity = f"{start} has a neighborhood similarity layer already"
-        if any(isinstance(layer, AuxiliaryNetwork) for layer in layers):
-            conditioning = f"{start} is conditional already"
-        elif not recipe.data.metadata:
+        trained, conditioning = start not in ARCHITECTURES, ""
+        size = next((layer.size for layer in layers if isinstance(layer, NeighborhoodSimilarity)), 0)
+        if not recipe.data.metadata:
             conditioning = "no metadata is named (--metadata COLUMN)"
         elif constant:
             conditioning = f"the training data has only one value of {constant[0]}"
-        elif trained and not statistics:
+        elif trained and not statistics - {"none"}:
             conditioning = f"{start} has no normalisation layers"
-        return cls(similarity, conditioning, trained, frozenset(statistics))
+        is_conditional = any(isinstance(layer, AuxiliaryNetwork) for layer in layers)
+        return cls(size, is_conditional, conditioning, trained, frozenset(statistics))
+
+    def notes(self) -> list[str]:
+        has = [f"NSL of size {self.neighborhood}"] * bool(self.neighborhood) + ["conditioning"] * self.is_conditional
+        return [f'"plain" is the starting model as it is, with its {" and ".join(has)}.'] * bool(has)
 
     def is_plain(self, conditioning: Conditioning) -> bool:
         """Whether this is just another name for the plain model, as "bn" is for one with batch normalisation."""
@@ -85,14 +94,40 @@ class Obstacles:
 class Experiment(Recipe):
     """A recipe with one more table."""
 
-    @classmethod
-    def of(cls, source: RecipeLike, changes: Mapping[str, Any] | None = None) -> Self:
-        check_arguments(source, changes)
-        return super().of(source, changes)
-
     @property
     def recipe(self) -> Recipe:
         return Recipe.parse(self.model_dump(include=set(Recipe.model_fields), by_alias=True, exclude_none=True))
+
+
+def with_start(recipe: Recipe, dataset: Dataset) -> tuple[Recipe, list[str]]:
+    """The recipe with the start that all its variants share, and a note if that was left open.
+
+    It is the small network, since half an hour is too short for many runs of a pretrained backbone. That also does not
+    depend on what can be downloaded. Only options of the backbone ask for it.
+    """
+    if recipe.model.start is not None:
+        return recipe, []
+    start = make_plan(recipe.updated(PLAIN), dataset, pretrained=bool(recipe.model.options)).recipe.model.start
+    note = f"Every run starts from {start}."
+    if (better := PRETRAINED.get(TASKS[dataset.task].target)) and not str(start).endswith(BACKBONE):
+        note = (
+            f"Every run trains {start} from scratch, which is quick. `train` alone starts from {better}, which usually "
+            f"generalises better: --from {better} does so here."
+        )
+    return recipe.updated({"model.from": start}), [note]
+
+
+def recorded_in(folder: Path, overwrite: bool, newest: int = 1) -> Identity:
+    """The identity of the search or study that is to be carried on, if there is one."""
+    return read_record(folder / IDENTITY, dict, newest) if (folder / IDENTITY).is_file() and not overwrite else {}
+
+
+def training_command(path: Path, recipe: Recipe) -> str:
+    """How to train `recipe`, which is stored at `path`."""
+    places = {'"data.source": data': recipe.data.source, '"model.from": model': recipe.model.start}
+    if held := ", ".join(change for change, place in places.items() if is_held(place)):
+        return f'kc.train({str(path)!r}, "runs/best", changes={{{held}}})'
+    return f"keras-condnets train {shlex.quote(str(path))} --out runs/best"
 
 
 def is_watched(console: Console) -> bool:
@@ -114,6 +149,8 @@ def identity_of(recipe: Recipe, labelled: Sequence[Dataset], unlabelled: Dataset
         table = pd.concat([part.table[["domain", "split", "group", "pixel_size"]], metadata], axis=1)
         state.update((part.fingerprint() + table.to_csv(lineterminator="\n")).encode())
     found = recipe.choices(exclude={"about": True, "test": True, "data": {"source", "unlabelled"}})
+    if not recipe.training.freeze_statistics:  # Release 0.1.0 wrote its default, 0, into recipes.
+        found.pop("training.freeze_statistics", None)
     if start := _starting_file(recipe):
         found["model.from"] = sha256(start)
     return {"the data": state.hexdigest(), **found}
@@ -128,7 +165,7 @@ def refuse_to_discard(recipes: Iterable[Recipe], folder: OutputFolder) -> None:
 
 
 def _starting_file(recipe: Recipe) -> Path | None:
-    if recipe.model.start is None or recipe.model.start in ARCHITECTURES:
+    if recipe.model.start is None or recipe.model.start in ARCHITECTURES or is_held(recipe.model.start):
         return None
     path = zoo.locate(expand(recipe.model.start))
     return (path / MODEL if path.is_dir() else path).resolve()

@@ -153,10 +153,11 @@ def test_bad_arguments_are_named_and_nothing_is_written(classifier, patches, tmp
     assert not (tmp_path / "out").exists()
 
 
-def test_a_dataset_with_its_classes_in_another_order_is_refused(classifier, patches):
-    dataset = kc.data.load(patches[0] / "all.csv", class_names=["light", "dark"])
+def test_a_dataset_with_its_classes_in_another_order_is_matched_by_name(classifier, patches):
+    dataset = kc.data.load(source := patches[0] / "all.csv", class_names=["light", "dark"])
+    assert kc.evaluate(classifier, dataset)["pooled"] == kc.evaluate(classifier, source)["pooled"]
     with pytest.raises(kc.InputError, match="class_names"):
-        kc.evaluate(classifier, dataset)
+        kc.evaluate(classifier, kc.data.load(source, class_names=["light", "dark", "grey"]))
 
 
 def test_a_model_that_gives_logits_is_refused(classifier, patches):

@@ -43,12 +43,12 @@ def test_the_defaults_are_the_plain_model_whatever_the_recipe_says(tiny):
     assert model.count_params() == twin.count_params()
 
 
-def test_a_trained_start_keeps_the_neighborhood_that_it_has(tiny, tmp_path):
-    model = kc.models.cifar_net(2, input_size=12, widths=[4], normalization="batch", neighborhood=3)
-    model.save(tmp_path / "start.keras")
-    hypermodel = HyperModel(tiny | {"model": {"from": tmp_path / "start.keras"}})
-    assert [one.name for one in hypermodel.space.dimensions] == ["conditioning", "alpha"]
-    assert "has a neighborhood similarity layer already" in hypermodel.space.notes[0]
+def test_a_trained_start_is_the_plain_model_and_its_neighborhood_is_resized(tiny):
+    start = kc.models.cifar_net(2, input_size=12, widths=[4], normalization="batch", neighborhood=3)
+    hypermodel = HyperModel(tiny | {"model": {"from": start}})
+    assert hypermodel.space.dimensions[0].values == [0, 5, 7, 11]
+    for value, size in ((0, 3), (7, 7)):
+        assert built(hypermodel, neighborhood=value)[1].get_layer("similarity").size == size
 
 
 def test_stock_hyperband_promotes_a_trial_and_gives_back_the_model_that_it_scored(tiny, tmp_path):

@@ -122,7 +122,9 @@ def test_the_command_reports_its_runs_resumes_and_flags_seen_domains(tiny, patch
     assert result.stderr.startswith("4 runs: 2 arms (plain; group) x 1 held-out domain x 2 seeds")
     assert [path.stat().st_mtime_ns for path in first] == list(first.values())
     record, page = json.loads((out / "study.json").read_text()), (out / "study.html").read_text()
-    assert result.stdout.splitlines()[-1] == record["verdict"]
+    command = f"keras-condnets train {out / 'best.toml'} --out runs/best"
+    assert result.stdout.splitlines()[-2:] == [record["verdict"], f"{record['advice']} To train it: {command}"]
+    assert kc.training.Recipe.read(out / "best.toml").data.hold_out == ()
     scores = {arm: [kc.zoo.card(run)["scores"]["<b>../d"]["auc"] for run in out.glob(f"runs/{arm}-*")] for arm in ARMS}
     assert record["differences"][0]["mean"] == pytest.approx(np.mean(scores["group"]) - np.mean(scores["plain"]))
     assert record["arms"]["plain"]["score"]["deviation"] == pytest.approx(np.std(scores["plain"], ddof=1))
@@ -140,3 +142,4 @@ def test_the_command_reports_its_runs_resumes_and_flags_seen_domains(tiny, patch
 def test_the_committed_searches_and_studies_are_valid(path):
     experiment = {"search": Search, "study": Study}[path.stem].read(path)
     assert experiment.data.source.startswith("$")
+    assert "format" in experiment.model_fields_set  # Or a later default would change what it means.

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from keras_condnets.tuning.results import differences, paired_difference, verdict
+from keras_condnets.tuning.results import advice, differences, paired_difference, verdict
 
 
 def table(random, folds, seeds, noise=0.002, **gains):
@@ -64,3 +64,21 @@ def test_nothing_wins_without_a_measure_of_the_noise(seeds, noise):
     winner, text = judged(table(np.random.default_rng(0), 3, seeds, noise, plain=0, nsl=0.1))
     assert winner is None
     assert "within noise" in text
+
+
+def test_an_interval_that_spans_most_of_the_scale_is_put_into_words():
+    scores = {"plain": np.array([[0.5, 0.6]]), "nsl": np.array([[0.55, 0.5]])}
+    (found,) = differences(scores, {})
+    assert found.interval[0] < -0.9
+    assert "(too few runs to tell)" in judged(scores)[1]
+    assert found.bounds == "too few runs to tell"
+    (clear,) = differences({"plain": np.array([[0.1, 0.1]]), "nsl": np.array([[0.7, 0.74]])}, {})
+    assert clear.bounds == f"at least +{100 * clear.interval[0]:.1f}"
+
+
+@pytest.mark.parametrize(
+    ("gn", "cgn", "arm"), [(0, 0, "plain"), (-0.05, -0.05, "plain"), (0.03, 0.031, "gn"), (0.03, 0.06, "cgn")]
+)
+def test_the_simplest_arm_that_has_the_gain_is_recommended(gn, cgn, arm):
+    scores = table(np.random.default_rng(0), 3, 3, plain=0, gn=gn, cgn=cgn)
+    assert advice("plain", judged(scores, cgn="gn")[0], differences(scores, {"cgn": "gn"}), 3)[0] == arm
