@@ -20,6 +20,7 @@ from keras_condnets.tasks import TASKS, Task
 from keras_condnets.training.defaults import crops_per_example, positive_class, settle, working_sizes
 from keras_condnets.training.exposure import without_leaks
 from keras_condnets.training.recipe import Augment, Recipe, Source, TestData, expand
+from keras_condnets.training.sources import data_at, model_at
 
 T = TypeVar("T")
 _TESTS: WeakKeyDictionary[Dataset, dict[str, Dataset]] = WeakKeyDictionary()
@@ -139,7 +140,7 @@ def starting_model(recipe: Recipe) -> keras.Model | None:
     names = [*ARCHITECTURES, *zoo.list_models()]
     if start not in names and start.replace("-", "_").isidentifier() and not Path(start).exists():
         raise unknown("architecture or model", start, names)
-    return zoo.load(expand(start))
+    return model_at(start)
 
 
 def _pixel_options(source: Source) -> dict[str, Any]:
@@ -151,7 +152,7 @@ def _pixel_options(source: Source) -> dict[str, Any]:
 
 
 def _load(source: Source, **like: Any) -> Dataset:
-    return data.load(expand(source.source), source, **like)
+    return data.as_dataset(data_at(source.source), source, **like)
 
 
 def read_test(test: TestData, class_names: tuple[str, ...], channels: int) -> Dataset:
