@@ -20,7 +20,7 @@ from scipy import ndimage
 from timing import print_table
 
 import keras_condnets as kc
-from keras_condnets.data.images.windows import blocks, size_of, spans_of, whole
+from keras_condnets.data.images.regions import blocks, size_of, spans_of, whole
 from keras_condnets.tasks.task import resample, stack
 
 

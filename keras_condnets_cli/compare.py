@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from keras_condnets_cli import options
+from keras_condnets_cli import flags
 from keras_condnets_cli.terminal import library, print_table, say
 
 
@@ -12,21 +12,21 @@ def compare(
     source: Annotated[
         str, typer.Argument(metavar="STUDY|DATA", help="A .toml study or recipe, or data as for `train`.")
     ],
-    out: options.Out,
+    out: flags.Out,
     seeds: Annotated[
         int | None, typer.Option("--seeds", metavar="N", min=1, help="For each arm and domain. The default is 3.")
     ] = None,
-    start: options.From = None,
-    epochs: options.Epochs = None,
-    metadata: options.Metadata = None,
-    hold_out: options.HoldOut = None,
-    columns: options.Columns = None,
-    drop_leaks: options.DropLeaks = False,
-    changes: options.Changes = None,
-    overwrite: options.Overwrite = False,
+    start: flags.From = None,
+    epochs: flags.Epochs = None,
+    metadata: flags.Metadata = None,
+    hold_out: flags.HoldOut = None,
+    columns: flags.Columns = None,
+    drop_leaks: flags.DropLeaks = False,
+    changes: flags.Changes = None,
+    overwrite: flags.Overwrite = False,
 ) -> None:
     """Find out which method helps on unseen domains. Run the same command again to resume."""
-    wanted = options.recipe_changes(start, epochs, metadata, hold_out, columns, drop_leaks, changes)
+    wanted = flags.recipe_changes(start, epochs, metadata, hold_out, columns, drop_leaks, changes)
     with library():
         import keras_condnets as kc
 

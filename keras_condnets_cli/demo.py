@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from keras_condnets_cli import options
+from keras_condnets_cli import flags
 from keras_condnets_cli.terminal import library, percent, print_table, say
 
 MODELS = ("digits_plain", "digits_nsl")
@@ -14,7 +14,7 @@ MODELS = ("digits_plain", "digits_nsl")
 
 def demo(
     out: Annotated[Path | None, typer.Option("--out", metavar="DIR", help="[default: demo, demo-2, ...]")] = None,
-    overwrite: options.Overwrite = False,
+    overwrite: flags.Overwrite = False,
 ) -> None:
     """Compare two models as appearance changes, fine-tune one, export it, and segment a retina. Needs no download."""
     with library():

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from keras_condnets_cli import options
+from keras_condnets_cli import flags
 from keras_condnets_cli.terminal import console, library, percent, print_table, say
 
 if TYPE_CHECKING:
@@ -12,9 +12,9 @@ if TYPE_CHECKING:
 
 
 def evaluate(
-    model: options.Model,
+    model: flags.Model,
     source: Annotated[str, typer.Argument(metavar="DATA", help="A manifest, folder, .npz file or TFDS name.")],
-    out: options.Out,
+    out: flags.Out,
     split: Annotated[
         str | None,
         typer.Option(
@@ -25,7 +25,7 @@ def evaluate(
     metric: Annotated[
         str | None, typer.Option(metavar="NAME", help="The score that ranks domains. By default the model's own.")
     ] = None,
-    columns: options.Columns = None,
+    columns: flags.Columns = None,
     changes: Annotated[
         list[str] | None,
         typer.Option("--set", metavar="KEY=VALUE", help="Set a data option, as in data.ignore=9. No value removes it."),
@@ -33,10 +33,10 @@ def evaluate(
     examples: Annotated[
         int, typer.Option(min=0, metavar="N", help="How many of the worst images the page shows.")
     ] = 12,
-    overwrite: options.Overwrite = False,
+    overwrite: flags.Overwrite = False,
 ) -> None:
     """Score a model on labelled data, domain by domain."""
-    wanted = options.recipe_changes(None, None, None, None, columns, False, changes)
+    wanted = flags.recipe_changes(None, None, None, None, columns, False, changes)
     with library():
         import keras_condnets as kc
 

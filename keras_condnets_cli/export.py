@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from keras_condnets_cli import options
+from keras_condnets_cli import flags
 from keras_condnets_cli.terminal import library, say
 
 
@@ -21,7 +21,7 @@ def export(
     max_pixels: Annotated[
         int | None, typer.Option("--max-pixels", metavar="N", min=1, help="The server refuses a larger image.")
     ] = None,
-    overwrite: options.Overwrite = False,
+    overwrite: flags.Overwrite = False,
 ) -> None:
     """Write the next numbered version of a model, for TF Serving, ONNX Runtime or LiteRT."""
     is_served = format.lower() == "savedmodel"

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from keras_condnets_cli import options
+from keras_condnets_cli import flags
 from keras_condnets_cli.terminal import library, say
 
 if TYPE_CHECKING:
@@ -18,7 +18,7 @@ def predict(
         str, typer.Argument(metavar="MODEL", help="A zoo name, a run folder, a .keras file or a served model's URL.")
     ],
     inputs: Annotated[list[str], typer.Argument(metavar="INPUT...", help="Image files, folders or glob patterns.")],
-    out: options.Out,
+    out: flags.Out,
     tile: Annotated[
         int | None, typer.Option(metavar="N", min=16, help="The side of the part of each tile that is kept.")
     ] = None,
@@ -40,7 +40,7 @@ def predict(
     ] = False,
     geojson: Annotated[bool, typer.Option("--geojson", help="Write outlines or points as GeoJSON too.")] = False,
     timeout: Annotated[float, typer.Option(metavar="SECONDS", help="How long to wait for a server's reply.")] = 60,
-    overwrite: options.Overwrite = False,
+    overwrite: flags.Overwrite = False,
 ) -> None:
     """Run a model on images of any size. Run the same command again to carry on."""
     chosen_bands, chosen_range = _numbers(bands, int, "--bands"), _numbers(value_range, float, "--value-range")

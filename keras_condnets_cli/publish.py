@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from keras_condnets_cli import options
+from keras_condnets_cli import flags
 from keras_condnets_cli.terminal import library, say
 
 
@@ -30,7 +30,7 @@ def publish(
     digests: Annotated[
         bool, typer.Option(help="Include digests of the images that the model has seen, which evaluate leaves out.")
     ] = True,
-    overwrite: options.Overwrite = False,
+    overwrite: flags.Overwrite = False,
 ) -> None:
     """Turn a run into an entry that others can load, with a readable model card. Uploads nothing."""
     texts = {"summary": summary, "intended_use": intended_use, "limits": limits, "credit": credit, "terms": terms}

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from keras_condnets_cli import options
+from keras_condnets_cli import flags
 from keras_condnets_cli.terminal import library, percent, print_table, say
 
 
@@ -13,24 +13,24 @@ def train(
     source: Annotated[
         str, typer.Argument(metavar="RECIPE|DATA", help="A .toml recipe, or a manifest, folder, .npz or TFDS name.")
     ],
-    out: options.Out,
-    start: options.From = None,
-    epochs: options.Epochs = None,
-    metadata: options.Metadata = None,
-    hold_out: options.HoldOut = None,
-    columns: options.Columns = None,
-    drop_leaks: options.DropLeaks = False,
-    changes: options.Changes = None,
+    out: flags.Out,
+    start: flags.From = None,
+    epochs: flags.Epochs = None,
+    metadata: flags.Metadata = None,
+    hold_out: flags.HoldOut = None,
+    columns: flags.Columns = None,
+    drop_leaks: flags.DropLeaks = False,
+    changes: flags.Changes = None,
     positive: Annotated[str | None, typer.Option(metavar="CLASS", help="Of two classes, the one to detect.")] = None,
     sensitivity: Annotated[
         float | None,
         typer.Option(metavar="SHARE", help="Choose the threshold that finds this share of it, as in 0.95."),
     ] = None,
     mirrored: Annotated[bool, typer.Option("--mirrored", help="Use every GPU of this machine.")] = False,
-    overwrite: options.Overwrite = False,
+    overwrite: flags.Overwrite = False,
 ) -> None:
     """Train a model. Run the same command again to resume."""
-    wanted = options.recipe_changes(start, epochs, metadata, hold_out, columns, drop_leaks, changes)
+    wanted = flags.recipe_changes(start, epochs, metadata, hold_out, columns, drop_leaks, changes)
     named = {"data.positive": positive, "training.sensitivity": sensitivity}
     wanted |= {key: value for key, value in named.items() if value is not None}
     with library():

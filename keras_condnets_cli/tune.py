@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from keras_condnets_cli import options
+from keras_condnets_cli import flags
 from keras_condnets_cli.terminal import library, percent, print_table, say
 
 
@@ -12,7 +12,7 @@ def tune(
     source: Annotated[
         str, typer.Argument(metavar="SEARCH|DATA", help="A .toml search or recipe, or data as for `train`.")
     ],
-    out: options.Out,
+    out: flags.Out,
     trials: Annotated[
         int | None, typer.Option("--trials", metavar="N", min=1, help="How many in all. The default is 20.")
     ] = None,
@@ -25,13 +25,13 @@ def tune(
             "--select", metavar="RULE", help="What scores a trial: validation, worst_domain, held_out or restyled."
         ),
     ] = None,
-    start: options.From = None,
-    epochs: options.Epochs = None,
-    metadata: options.Metadata = None,
-    hold_out: options.HoldOut = None,
-    columns: options.Columns = None,
-    drop_leaks: options.DropLeaks = False,
-    changes: options.Changes = None,
+    start: flags.From = None,
+    epochs: flags.Epochs = None,
+    metadata: flags.Metadata = None,
+    hold_out: flags.HoldOut = None,
+    columns: flags.Columns = None,
+    drop_leaks: flags.DropLeaks = False,
+    changes: flags.Changes = None,
     chief: Annotated[
         str | None,
         typer.Option(
@@ -41,10 +41,10 @@ def tune(
     worker: Annotated[
         str | None, typer.Option("--worker", metavar="[HOST:]PORT", help="Train the trials of the chief there.")
     ] = None,
-    overwrite: options.Overwrite = False,
+    overwrite: flags.Overwrite = False,
 ) -> None:
     """Search for the best neighborhood size, conditioning and alpha. Run the same command again to resume."""
-    wanted = options.recipe_changes(start, epochs, metadata, hold_out, columns, drop_leaks, changes)
+    wanted = flags.recipe_changes(start, epochs, metadata, hold_out, columns, drop_leaks, changes)
     wanted |= {key: value for key, value in (("search.algorithm", algorithm), ("search.select", select)) if value}
     with library():
         import keras_condnets as kc

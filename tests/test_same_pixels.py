@@ -3,6 +3,7 @@
 import json
 from dataclasses import dataclass, field
 
+import keras
 import numpy as np
 import pytest
 import rasterio
@@ -118,3 +119,28 @@ def test_every_command_gives_the_network_the_same_pixels(tmp_path_factory, kind,
     if task == "mask":
         np.testing.assert_array_equal(plan.splits.validation.target(0) == 255, result.mask == 255)
         assert (target == 255).any() == (result.mask == 255).any()
+
+
+def test_a_dataset_that_was_read_without_the_models_bands_is_refused():
+    model = kc.zoo.load("digits_plain", bands=(3, 2, 1))
+    dataset = kc.data.from_arrays("x", {"image": np.zeros((10, 8, 8, 3), "uint8"), "label": np.arange(10)})
+    with pytest.raises(kc.InputError, match=r"bands \[3, 2, 1\]"):
+        kc.evaluate(model, dataset)
+
+
+def test_strays_in_stock_fit_do_not_set_the_range_and_its_images_are_not_called_unseen():
+    images, labels = np.random.default_rng(0).random((10, 28, 28, 3), "float32"), np.arange(10)
+    dirty = images.copy()
+    dirty[0, 5], dirty[1, 9, 9], dirty[2, :8] = 1000, -500, -9999
+    model = kc.zoo.load("digits_plain")
+    model.compile(keras.optimizers.SGD(0.0), "sparse_categorical_crossentropy")
+    model.fit(dirty, labels, verbose=0)
+    assert kc.models.describe(model).input_range == (0, 1)
+    assert "stock Keras" in " ".join(kc.evaluate(model, (images, labels), resamples=0)["warnings"])
+
+
+def test_a_classifier_labels_the_patches_that_it_was_trained_on(tmp_path):
+    images = np.random.default_rng(0).integers(256, size=(12, 224, 224, 3), dtype="uint8")
+    np.savez(tmp_path / "data.npz", image=images, label=np.resize(["til-negative", "til-positive"], 12), mpp=[0.5] * 12)
+    plan = make_plan(Recipe.of(tmp_path / "data.npz", {"model.from": "til_conditional"}))
+    assert kc.predict(Recorder(plan.description), images[0], pixel_size="0.5um").label

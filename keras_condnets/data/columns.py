@@ -85,6 +85,11 @@ def assign_roles(columns: list[str], chosen: Mapping[str, str]) -> dict[str, str
     return roles
 
 
+def with_unit(name: str, column: pd.Series) -> pd.Series:
+    """The column, with the unit that its name gives its bare numbers."""
+    return column.str.replace(r"(\d)$", r"\1um", regex=True) if name in ("mpp", "microns_per_pixel") else column
+
+
 def per_value(column: pd.Series, convert: Callable[[str], Any]) -> pd.Series:
     """`convert` of every cell, computed once for each distinct value."""
     codes, values = pd.factorize(column)

@@ -13,8 +13,8 @@ from numpy.typing import ArrayLike
 
 from keras_condnets.data.columns import as_domains, as_metadata, find_column, text_key
 from keras_condnets.data.images.intensity import find_sensors
+from keras_condnets.data.images.regions import Window, window_of
 from keras_condnets.data.images.source import ImageSource
-from keras_condnets.data.images.windows import Window, window_of
 from keras_condnets.data.options import DataOptions
 from keras_condnets.errors import InputError, unknown
 from keras_condnets.layers.described import TaskName

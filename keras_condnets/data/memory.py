@@ -63,8 +63,6 @@ class Columns:
             raise InputError(f"`{rasters[0]}` holds arrays and `{min(files)}` paths. Give both as one or the other.")
         if files:
             return self._manifest(options)
-        if (key := roles.get("pixel_size", "")) in ("mpp", "microns_per_pixel"):
-            arrays[key] = pd.Series(arrays[key]).astype(str).str.replace(r"(\d)$", r"\1um", regex=True).to_numpy(str)
         listing = list_arrays(self.name, [("", arrays)], options)
         content: dict[str, Any] = dict(listing.arrays)
         for role, stack in content.items():

@@ -22,8 +22,9 @@ from keras_condnets.data.readers.manifest import MANIFEST_SUFFIXES, find_header
 from keras_condnets.errors import InputError, naming, require_type, unknown
 from keras_condnets.evaluation.report import USES, counted, listed_uses
 from keras_condnets.layers.described import SEEN
+from keras_condnets.layers.input_statistics import InputStatistics
 from keras_condnets.models import describe
-from keras_condnets.models.description import seen_images
+from keras_condnets.models.description import carriers, seen_images
 from keras_condnets.types import Array, PathLike
 from keras_condnets.zoo.cards import RECIPE, Card
 
@@ -118,6 +119,9 @@ def fitted_to(model: keras.Model, origin: Origin | None, dataset: Dataset, chang
     """A `Dataset` with the model's classes and channels. It was read with options of its own, so none carries over."""
     if dataset.task != (task := describe(model).task):
         raise InputError(f"The model is for {task}, and the dataset for {dataset.task}.")
+    for key in ("bands", "value_range"):
+        if (value := getattr(describe(model), key)) and not getattr(dataset.options, key):
+            raise InputError(f"The model reads images with {key} {list(value)}. Load the dataset with that option too.")
     dataset = load_like(model, dataset, _changed({}, changes))
     return with_metadata_domains(dataset, origin.trained_on.get("metadata", ()) if origin else ())
 
@@ -275,6 +279,8 @@ def select_rows(
         rule += f" Left out {listed_uses(left_out)}."
     if not len(seen):
         rule += " The model has no image digests, so any images that it was trained on could not be left out."
+    if any(InputStatistics.of(carrier.note) for carrier in carriers(model)):
+        warnings.append("The model was fitted in stock Keras, so the images that it saw there cannot be left out.")
     if wanted == "test" and (moved := (marks == "test") & leaked).any():
         warnings.append(f"The rows marked test include {listed_uses(_count_uses(uses[moved]))}. They are not scored.")
     if any(included.values()):
@@ -317,7 +323,7 @@ def _exposure(model: keras.Model, origin: Origin | None) -> tuple[Array, list[st
     if not origin or "split" in origin.card["data"]:
         return seen, []
     if len(seen) and (start := origin.card["run"]["started_from"]) in zoo.list_models():
-        seen = np.union1d(seen, np.setdiff1d(np.load(zoo.loading.ROOT / start / SEEN), HAS_VALIDATION))
+        seen = np.union1d(seen, np.setdiff1d(np.load(zoo.entries.ROOT / start / SEEN), HAS_VALIDATION))
     if not (table := origin.trained_on.get("unlabelled")):
         return seen, []
     if not (place := _place(table["source"])).exists():

@@ -15,7 +15,7 @@ from PIL import Image
 from keras_condnets import data
 from keras_condnets.data import Georeference
 from keras_condnets.data.images.geo import WGS84
-from keras_condnets.data.images.windows import Window, spans_of
+from keras_condnets.data.images.regions import Window, spans_of
 from keras_condnets.inference.overlays import palette
 from keras_condnets.inference.tiling import BLOCK
 from keras_condnets.tasks import IGNORE

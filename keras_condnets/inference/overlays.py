@@ -7,7 +7,7 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 from keras_condnets.data.images.intensity import adapt_channels
-from keras_condnets.data.images.windows import at_size
+from keras_condnets.data.images.regions import at_size
 from keras_condnets.tasks import IGNORE, Task
 from keras_condnets.tasks.detection import move_points
 from keras_condnets.tasks.task import fit_side

@@ -9,8 +9,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from keras_condnets import zoo
-from keras_condnets.data.images.source import ImageSource, from_pixels
-from keras_condnets.data.images.windows import (
+from keras_condnets.data.images.regions import (
     FILL_MARGIN,
     Reader,
     Window,
@@ -23,6 +22,7 @@ from keras_condnets.data.images.windows import (
     whole,
     within,
 )
+from keras_condnets.data.images.source import ImageSource, from_pixels
 from keras_condnets.errors import InputError, require_count
 from keras_condnets.inference.network import Network, as_network, bytes_per_pixel
 from keras_condnets.inference.tiling import Flip, Tiling, choose_tiling

@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from keras_condnets.data.images.windows import Window, blocks, overlap, size_of, spans_of, whole, window_of, within
+from keras_condnets.data.images.regions import Window, blocks, overlap, size_of, spans_of, whole, window_of, within
 from keras_condnets.errors import InputError
 from keras_condnets.layers import Description
 from keras_condnets.types import Array, Size

@@ -12,8 +12,7 @@ import numpy as np
 from PIL import Image
 
 from keras_condnets.data import ImageSource, open_raster
-from keras_condnets.data.images.stored import MAX_WHOLE_PIXELS
-from keras_condnets.data.images.windows import (
+from keras_condnets.data.images.regions import (
     Reader,
     Window,
     area,
@@ -29,6 +28,7 @@ from keras_condnets.data.images.windows import (
     window_of,
     within,
 )
+from keras_condnets.data.images.stored import MAX_WHOLE_PIXELS
 from keras_condnets.errors import InputError
 from keras_condnets.inference import formats, overlays
 from keras_condnets.inference.predictor import Predictor, Steps, then, working_image

@@ -11,7 +11,7 @@ from keras import layers, ops
 from keras_condnets.errors import InputError
 from keras_condnets.layers.arguments import channel_counts, flag, whole, whole_or_none
 from keras_condnets.layers.metadata import Column
-from keras_condnets.ops.resize import resize
+from keras_condnets.ops.bilinear import resize
 from keras_condnets.ops.windows import window_mean
 from keras_condnets.types import Shape, Tensor
 
@@ -68,7 +68,7 @@ class AuxiliaryNetwork(keras.layers.Layer):
     def build(self, input_shape: Shape) -> None:
         for convolution, channels in zip(self.convolutions, (input_shape[-1], *self.widths), strict=False):
             convolution.build((None, None, None, channels))
-        self.features = (input_shape[-1], *self.widths)[-1] * self.pool**2
+        self.features = (self.widths[-1] if self.widths else input_shape[-1] or 0) * self.pool**2
         self.metadata_head.build((None, self.features))
 
     def call(self, images: Tensor) -> tuple[Tensor, Tensor]:

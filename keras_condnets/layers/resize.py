@@ -5,7 +5,7 @@ from typing import Any
 import keras
 
 from keras_condnets.layers.arguments import number, whole
-from keras_condnets.ops.resize import resize
+from keras_condnets.ops.bilinear import resize
 from keras_condnets.types import Shape, Tensor
 
 

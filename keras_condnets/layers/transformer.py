@@ -7,7 +7,7 @@ import keras
 from keras import ops
 
 from keras_condnets.layers.arguments import whole
-from keras_condnets.ops.resize import resize_bicubic
+from keras_condnets.ops.bilinear import resize_bicubic
 from keras_condnets.types import Shape, Tensor
 
 register = keras.saving.register_keras_serializable(package="keras_condnets")

@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from keras_condnets.errors import InputError, import_extra
 from keras_condnets.inference.network import KerasNetwork
-from keras_condnets.ops.resize import resize
+from keras_condnets.ops.bilinear import resize
 from keras_condnets.serving import verify
 from keras_condnets.serving.protocol import INPUTS, PIXELS, Manifest
 from keras_condnets.serving.signatures import central_crop

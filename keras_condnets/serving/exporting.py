@@ -134,7 +134,7 @@ def export_zoo(folder: PathLike, *, max_pixels: int | None = None, overwrite: bo
     if extends:
         refuse_to_overwrite(config, overwrite=overwrite)
     for name in names:
-        export(zoo.loading.ROOT / name, folder / name, max_pixels=max_pixels)
+        export(zoo.entries.ROOT / name, folder / name, max_pixels=max_pixels)
     if extends:
         added, found = re.subn(r"(?m)^\s*model_config_list\s*:?\s*\{", rf"\g<0>\n{_entries(missing)}", text, count=1)
         write_text(config, added if found else f"{text}\n{_models_config(names)}")

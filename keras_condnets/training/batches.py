@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from keras_condnets import models
 from keras_condnets.data import Dataset
-from keras_condnets.data.images.windows import fill_nodata, has_nodata
+from keras_condnets.data.images.regions import fill_nodata, has_nodata
 from keras_condnets.inference.predictor import working_image
 from keras_condnets.layers import AuxiliaryNetwork
 from keras_condnets.runtime import prefetch

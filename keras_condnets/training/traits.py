@@ -6,7 +6,7 @@ import numpy as np
 from scipy import stats
 
 from keras_condnets.data import IGNORE, Dataset
-from keras_condnets.data.images.windows import whole
+from keras_condnets.data.images.regions import whole
 from keras_condnets.evaluation.scoring import interleaved
 from keras_condnets.types import Array
 

@@ -15,7 +15,7 @@ import tensorflow as tf
 
 from keras_condnets.data import Dataset
 from keras_condnets.data.columns import text_key
-from keras_condnets.data.images.windows import fill_nodata
+from keras_condnets.data.images.regions import fill_nodata
 from keras_condnets.errors import InputError, unknown
 from keras_condnets.evaluation.report import words
 from keras_condnets.evaluation.scoring import dataset_stats, scores_by_domain

@@ -219,3 +219,8 @@ def test_a_damaged_dicom_file_is_called_one(tmp_path):
 def test_arguments_of_a_wrong_type_are_refused(save, noise, arguments):
     with pytest.raises(InputError, match="Expected"):
         data.read_image(save("a.png", noise()), **arguments)
+
+
+def test_an_array_of_microns_per_pixel_is_in_microns(noise):
+    dataset = data.from_arrays("x", {"image": noise((2, 8, 8)), "label": [0, 1], "mpp": [0.5, 2]})
+    assert dataset.table["pixel_size"].tolist() == [5e-7, 2e-6]

@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import keras_condnets as kc
-from keras_condnets.data.images import windows
-from keras_condnets.data.images.windows import blocks, whole
+from keras_condnets.data.images import regions
+from keras_condnets.data.images.regions import blocks, whole
 from keras_condnets.inference import Predictor
 from keras_condnets.layers import Description
 from keras_condnets.tasks.task import resample
@@ -26,7 +26,7 @@ def stock(model, image):
 @given(sizes, sizes, st.integers(3, 20))
 def test_windows_of_a_resampled_image_are_slices_of_the_whole(size, new_size, side):
     image = np.random.default_rng(0).uniform(0, 255, (*size, 2)).astype("float32")
-    read = windows.resampled(image.__getitem__, size, new_size)
+    read = regions.resampled(image.__getitem__, size, new_size)
     entire = read(whole(new_size))
     np.testing.assert_allclose(entire, resample(image, new_size), atol=5e-3)
     for window in blocks(whole(new_size), (side, side)):
@@ -34,9 +34,9 @@ def test_windows_of_a_resampled_image_are_slices_of_the_whole(size, new_size, si
 
 
 def test_shrinking_reads_a_large_image_piece_by_piece(monkeypatch):
-    monkeypatch.setattr(windows, "READ_SIDE", 40)
+    monkeypatch.setattr(regions, "READ_SIDE", 40)
     image, seen = blobs(200, 150), []
-    small = windows.resampled(lambda w: seen.append(image[w].shape) or image[w], (200, 150), (30, 20))
+    small = regions.resampled(lambda w: seen.append(image[w].shape) or image[w], (200, 150), (30, 20))
     np.testing.assert_allclose(small(whole((30, 20))), resample(image, (30, 20)), atol=5e-3)
     assert np.max(seen) < 55
 
@@ -126,7 +126,7 @@ def test_masks_and_points_are_the_whole_images_at_any_scale_and_tile(pixel_size,
         task = Predictor(network).task
         # Not `resample`, whose rounding would break the ties between peaks on an enlarged border differently.
         size = task.working_size((93, 71), pixel_size)
-        working = stock(network, windows.resampled(image.__getitem__, (93, 71), size)(whole(size)))
+        working = stock(network, regions.resampled(image.__getitem__, (93, 71), size)(whole(size)))
         result = kc.predict(network, image, tile=tile, pixel_size=pixel_size, probabilities=True)
         np.testing.assert_allclose(result.probabilities, resample(working, (93, 71)), atol=1e-4)
         expected = task.decode(working, (93, 71))

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from keras_condnets.data.images.geo import Georeference, Raster, gdal_errors
+from keras_condnets.data.images.regions import Window, spans_of
 from keras_condnets.data.images.stored import Format, StoredImage
-from keras_condnets.data.images.windows import Window, spans_of
 from keras_condnets.errors import InputError
 from keras_condnets.types import Array, PathLike
 

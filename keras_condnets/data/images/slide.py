@@ -9,8 +9,8 @@ import numpy as np
 from PIL import Image
 
 from keras_condnets.data.images.geo import parse_pixel_size
+from keras_condnets.data.images.regions import Window, size_of
 from keras_condnets.data.images.stored import MICROSCOPIC, Format, StoredImage, best_level
-from keras_condnets.data.images.windows import Window, size_of
 from keras_condnets.errors import InputError, import_extra
 from keras_condnets.types import Array, Size
 

@@ -18,10 +18,10 @@ from keras_condnets.data.images.geo import Raster
 from keras_condnets.data.images.intensity import SOLID, Extent, adapt_channels, check_channels, rescale
 from keras_condnets.data.images.picture import DEEP_PICTURE, PICTURE
 from keras_condnets.data.images.raster import JPEG_2000, RasterImage
+from keras_condnets.data.images.regions import Reader, Window, overlap, resampled, size_of, whole, window_of
 from keras_condnets.data.images.slide import SLIDE
 from keras_condnets.data.images.stored import ArrayImage, Format, StoredImage
 from keras_condnets.data.images.tiff import TIFF
-from keras_condnets.data.images.windows import Reader, Window, overlap, resampled, size_of, whole, window_of
 from keras_condnets.errors import InputError, as_path, naming, require_count, require_type
 from keras_condnets.layers import Description
 from keras_condnets.layers.described import MOST_CHANNELS

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from keras_condnets.data.images.geo import Georeference
-from keras_condnets.data.images.windows import Window, whole
+from keras_condnets.data.images.regions import Window, whole
 from keras_condnets.errors import InputError
 from keras_condnets.layers.sensor import ValueRange
 from keras_condnets.tasks.task import SAME_SCALE

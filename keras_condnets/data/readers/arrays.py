@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from keras_condnets.data.columns import SPLITS, assign_roles, column_key
+from keras_condnets.data.columns import SPLITS, assign_roles, column_key, with_unit
 from keras_condnets.data.images.stored import ArrayImage
 from keras_condnets.data.listing import Listing, Problems
 from keras_condnets.data.options import DataOptions
@@ -78,6 +78,8 @@ def _part(arrays: Mapping[str, Array], options: DataOptions) -> tuple[pd.DataFra
         arrays["label"] = _labels(arrays["label"], class_names)
     stacks: dict[str, Array] = {role: arrays.pop(role) for role in ("image", "mask", "fov") if role in arrays}
     columns = {name: _as_text(array) for name, array in arrays.items() if array.shape == (count,)}
+    if "pixel_size" in columns:
+        columns["pixel_size"] = with_unit(roles["pixel_size"], pd.Series(columns["pixel_size"])).to_numpy(str)
     return pd.DataFrame(columns | dict.fromkeys(stacks, np.arange(count).astype(str))), stacks
 
 

@@ -9,7 +9,7 @@ from typing import TextIO
 
 import pandas as pd
 
-from keras_condnets.data.columns import NEVER_NUMERIC, ROLES, assign_roles, candidates, column_key
+from keras_condnets.data.columns import NEVER_NUMERIC, ROLES, assign_roles, candidates, column_key, with_unit
 from keras_condnets.data.images.source import IMAGE_SUFFIXES
 from keras_condnets.data.listing import Listing, Problems
 from keras_condnets.data.options import DataOptions
@@ -161,9 +161,7 @@ def list_manifest(path: Path, options: DataOptions) -> Listing:
                 del roles["label"]  # A `category` beside masks is ordinary metadata.
         elif table[roles["label"]].head(100).str.lower().str.endswith((*IMAGE_SUFFIXES, ".geojson")).mean() > 0.5:
             roles["mask"] = roles.pop("label")  # Medical imaging calls its masks labels.
-    filled = {role: table[column] for role, column in roles.items()}
-    if roles.get("pixel_size") in ("mpp", "microns_per_pixel"):
-        filled["pixel_size"] = filled["pixel_size"].str.replace(r"(\d)$", r"\1um", regex=True)
+    filled = {role: with_unit(column, table[column]) for role, column in roles.items()}
     table = table.drop(columns=[column for column in table if column in ROLES]).assign(**filled)
     folder = path.absolute().parent
     return Listing(folder.name if path.stem.lower() in _GENERIC_STEMS else path.stem, table, problems, folder)

@@ -15,7 +15,7 @@ from keras_condnets.layers.metadata import MOST_NUMBERED_CATEGORIES
 
 def _label_key(label: str) -> str:
     # "3.0" is what a table library makes of 3. Single letters keep their case: "a" and "A" can be two classes.
-    return label if len(label) == 1 else re.sub(r"^(\d+)[.,]0+$", r"\1", text_key(label))
+    return label if len(label) == 1 else re.sub(r"^(\d+)[.,]0+$", r"\1", text_key(label)).removesuffix(".")
 
 
 def in_class_order(names: Iterable[str]) -> tuple[str, ...]:

@@ -11,7 +11,7 @@ from keras import ops
 
 from keras_condnets import models, zoo
 from keras_condnets.data import DataOptions, Dataset, load_unlabelled
-from keras_condnets.data.images.windows import fill_nodata
+from keras_condnets.data.images.regions import fill_nodata
 from keras_condnets.errors import InputError, require_count, require_type, unknown
 from keras_condnets.evaluation.provenance import (
     Origin,
