@@ -1,4 +1,4 @@
-"""Write the README's zoo table and docs/results.md from the cards and the studies' records: python docs/tables.py"""
+"""Write the README's tables and docs/results.md from the cards and the studies' records: python docs/tables.py"""
 
 import json
 import re
@@ -25,13 +25,35 @@ PUBLISHED = {
 }
 OTHER_RUNS = {"digits_robust": {"Trained on the first 10,000": "tuning/digits_robust_10000/card.json"}}
 POOLED = ("buildings_conditional",)
+DEFAULT_RUNS = [
+    # The benchmark, its recipe in tuning/default, the test domain, the metric and the published figure.
+    ("Mitoses, to AtNorM-Br", "mitosis", "AtNorM-Br", "balanced_accuracy", "77.9"),
+    ("Mitoses, to AtNorM-MD", "mitosis", "AtNorM-MD", "balanced_accuracy", "77.2"),
+    ("Lymphocytes, BRCA-M2C to MoNuSAC", "til", "monusac", "auc", ""),
+    ("PACS, to sketches", "pacs_sketch", "sketch", "accuracy", ""),
+    ("PACS, to cartoons", "pacs_cartoon", "cartoon", "accuracy", ""),
+    ("PACS, to paintings", "pacs_art_painting", "art_painting", "accuracy", ""),
+    ("PACS, to photographs", "pacs_photo", "photo", "accuracy", ""),
+    ("Buildings, to six other places", "aerial", "pooled", "iou", ""),
+    ("Lungs, Shenzhen to Montgomery", "lungs", "montgomery", "dice", ""),
+    ("Vessels, DRIVE to STARE", "vessels", "STARE", "dice", "81.2"),
+]
 
 INTRODUCTION = """# Results
 
 Generated from the cards and the studies' records by `python docs/tables.py`. Figures are percentages, on data that took
-no part in training or in choosing the epoch and threshold.
+no part in training or in choosing the epoch and threshold."""
+DEFAULT = """## The default
 
-## The zoo
+What [`train`](training.md#the-default) gives when it is told only the data, the split and the pixel size. The recipes
+are in [`tuning/default`](../tuning/default), and each run's card in its `results` folder."""
+DEFAULT_METHOD = """\
+- Each figure is from one run with one seed, and one variant of the default was scored on the tests. The backbone was
+  chosen knowing how prototypes scored on these same tests, so expect somewhat less on your data.
+- No stock baseline, such as a ResNet-50 fine-tuned for as long, has been run beside them.
+- Minutes are wall-clock for training and validation, on two cores without AVX-512, which other jobs shared at times.
+- Published: the best of Banerjee et al. (2025) on each set of mitoses, and a U-Net of `bob.ip.binseg` on vessels."""
+ZOO = """## The zoo
 
 Each figure is from one run with one seed. A twin is the same recipe without the method. Times are wall-clock, on a
 machine that other jobs shared."""
@@ -75,7 +97,20 @@ def overview(cards: list[Any]) -> str:
         name = f"[`{card['name']}`](zoo/{card['name']})"
         return [name, card["task"], f"{card['parameters']:,}", card["data"]["name"], f"{card['metric']}: {figures}"]
 
-    return table(["Name", "Task", "Weights", "Trained on", "Test scores in % (without the method)"], [*map(row, cards)])
+    return table(
+        ["Name", "Task", "Parameters", "Trained on", "Test scores in % (without the method)"], [*map(row, cards)]
+    )
+
+
+def default() -> str:
+    rows = []
+    for title, run, domain, metric, published in DEFAULT_RUNS:
+        if (path := ROOT / f"tuning/default/results/{run}.json").exists():
+            card = read(path)
+            score = (card["scores"] | {"pooled": card["pooled_test"]})[domain][metric]
+            minutes = card["run"]["seconds"] / 60
+            rows.append([title, metric.replace("_", " "), f"{100 * score:.1f}", published, f"{minutes:.0f}"])
+    return table(["Unseen domain", "Metric", "Default", "Published", "Minutes"], rows)
 
 
 def entry(card: Any) -> str:
@@ -124,11 +159,11 @@ def reproduction(paper: Table) -> str:
 def pages() -> dict[Path, str]:
     cards = [read(path) for path in sorted(ROOT.glob("zoo/*/card.json"))]
     readme = (ROOT / "README.md").read_text(encoding="utf-8")
-    sections = [INTRODUCTION, *map(entry, cards), PAPERS, *map(reproduction, TABLES)]
-    return {
-        ROOT / "README.md": re.sub(r"(?s)(?<=<!-- zoo -->\n).*(?=<!-- /zoo -->)", overview(cards) + "\n", readme),
-        ROOT / "docs/results.md": "\n\n".join(sections) + "\n",
-    }
+    for name, text in {"default": default(), "zoo": overview(cards)}.items():
+        readme = re.sub(rf"(?s)(?<=<!-- {name} -->\n).*(?=<!-- /{name} -->)", text + "\n", readme)
+    sections = [INTRODUCTION, DEFAULT, default(), DEFAULT_METHOD, ZOO, *map(entry, cards)]
+    sections += [PAPERS, *map(reproduction, TABLES)]
+    return {ROOT / "README.md": readme, ROOT / "docs/results.md": "\n\n".join(sections) + "\n"}
 
 
 if __name__ == "__main__":
