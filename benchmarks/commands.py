@@ -1,4 +1,4 @@
-"""How long each feature takes from Python and from the shell: python benchmarks/commands.py [latency] [jobs]"""
+"""How long each feature takes from Python and from the shell: python benchmarks/commands.py [TABLE ...]"""
 
 import contextlib
 import functools
@@ -17,6 +17,7 @@ from PIL import Image
 from timing import Rows, milliseconds, print_tables
 
 import keras_condnets as kc
+from keras_condnets.inference.network import KerasNetwork
 
 CLASSIFIER, SEGMENTER = "digits_nsl", "vessels_nsl"
 SCRATCH = tempfile.TemporaryDirectory()
@@ -45,6 +46,19 @@ def latency() -> Rows:
             times[label] = lambda saved=saved, images=images: saved.signatures["serving_default"](images)
     for what, taken in (milliseconds(runs, rounds=3) | milliseconds(long, rounds=1)).items():
         yield [what, f"{taken:.1f}"]
+
+
+def repeated() -> Rows:
+    """`kc.predict` on one array, with a model that it has met before, against that model's traced forward pass."""
+    yield ["Model", "Image", "Bare model, ms", "`kc.predict`, ms", "Ratio"]
+    for name, side in ((CLASSIFIER, 28), (SEGMENTER, 584), ("buildings_conditional", 1024)):
+        model, image = kc.zoo.load(name), random.integers(256, size=(side, side, 3), dtype="uint8")
+        runs = {
+            "bare": functools.partial(KerasNetwork(model), image[None].astype("float32")),
+            "predict": functools.partial(kc.predict, model, image, pixel_size=kc.models.describe(model).pixel_size),
+        }
+        bare, whole = milliseconds(runs, rounds=3).values()
+        yield [f"`{name}`", f"{side} x {side}", f"{bare:.1f}", f"{whole:.1f}", f"{whole / bare:.2f}x"]
 
 
 @functools.cache
@@ -111,4 +125,4 @@ def jobs() -> Rows:
 
 if __name__ == "__main__":
     with SCRATCH:
-        print_tables([latency, jobs])
+        print_tables([latency, repeated, jobs])

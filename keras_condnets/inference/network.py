@@ -1,7 +1,9 @@
 """What prediction needs of a model, and a Keras model in that form."""
 
 import math
+import operator
 from collections.abc import Iterable
+from functools import cached_property
 from typing import Protocol, runtime_checkable
 
 import keras
@@ -21,6 +23,8 @@ from keras_condnets.types import Array, Tensor
 TYPICAL_BYTES_PER_PIXEL = 720
 LIVE_MAPS = 4.5
 """How many feature maps of the largest size a forward pass holds at its peak, as measured on a conditional U-Net."""
+KEPT = "_condnets_network"
+"""The attribute in which a model keeps its trace, so that both are freed together."""
 
 
 @runtime_checkable
@@ -69,6 +73,24 @@ class KerasNetwork:
         side = None if dense else self.description.input_size
         self.spec = tf.TensorSpec((None, side, side, self.channels), "float32")
         self.forward = tf.function(forward).get_concrete_function(self.spec)
+        self._attributes = _attributes(model)
+
+    def is_current(self) -> bool:
+        """Whether tracing again would give the same graph.
+
+        A trace reads weights afresh, but not an activation, a dtype policy or what a `Normalization` was adapted to.
+        """
+        now = _attributes(self.model)
+        unchanged = len(now) == len(self._attributes) and all(map(operator.is_, now, self._attributes))
+        return unchanged and describe(self.model) == self.description
+
+    @cached_property
+    def bytes_per_pixel(self) -> float:
+        """An estimate of the memory that a dense model's forward pass takes."""
+        fields = receptive_fields(self.model)
+        maps = keras.tree.flatten([operation.output for operation in graph_of(self.model).operations])
+        known = (x.shape[-1] / fields[id(x)].stride ** 2 for x in maps if len(x.shape) == 4 and id(x) in fields)
+        return float(4 * LIVE_MAPS * max(known))
 
     def __call__(self, images: Array) -> Array:
         copies = 2 if len(images) == 1 and stalls_on_one_image() else 1
@@ -79,10 +101,19 @@ class KerasNetwork:
             raise InputError(f"{self.model.name} cannot take an image of {width} x {height} pixels.") from error
 
 
+def _attributes(model: keras.Model) -> list[object]:
+    return [value for layer in (model, *all_layers(model)) for name, value in vars(layer).items() if name != KEPT]
+
+
 def as_network(model: zoo.ModelLike | Network) -> Network:
+    """`model` as a `Network`. A Keras model is traced again only once it has changed."""
     if isinstance(model, Network) and not isinstance(model, keras.Model):
         return model
-    return KerasNetwork(zoo.as_model(model))
+    attributes = vars(model := zoo.as_model(model))
+    if KEPT not in attributes or not attributes[KEPT].is_current():
+        attributes[KEPT] = KerasNetwork(model)
+    network: Network = attributes[KEPT]
+    return network
 
 
 def assumptions(network: Network) -> list[str]:
@@ -99,16 +130,6 @@ def assumptions(network: Network) -> list[str]:
     if network.description.task == "detection":
         notes.append("The model's one channel is read as a heat map of points. A mask needs a softmax over two.")
     return notes
-
-
-def bytes_per_pixel(network: Network) -> float:
-    """An estimate of the memory that a dense model's forward pass takes."""
-    if not isinstance(network, KerasNetwork):
-        return TYPICAL_BYTES_PER_PIXEL
-    fields = receptive_fields(network.model)
-    maps = keras.tree.flatten([operation.output for operation in graph_of(network.model).operations])
-    known = (x.shape[-1] / fields[id(x)].stride ** 2 for x in maps if len(x.shape) == 4 and id(x) in fields)
-    return float(4 * LIVE_MAPS * max(known))
 
 
 def fingerprint(network: Network) -> str:

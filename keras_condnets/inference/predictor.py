@@ -24,7 +24,7 @@ from keras_condnets.data.images.regions import (
 )
 from keras_condnets.data.images.source import ImageSource, from_pixels
 from keras_condnets.errors import InputError, require_count
-from keras_condnets.inference.network import Network, as_network, bytes_per_pixel
+from keras_condnets.inference.network import TYPICAL_BYTES_PER_PIXEL, Network, as_network
 from keras_condnets.inference.tiling import Flip, Tiling, choose_tiling
 from keras_condnets.runtime import prefetch
 from keras_condnets.tasks import TASKS, Task
@@ -137,7 +137,8 @@ class Predictor:
 
     @cached_property
     def tiling(self) -> Tiling:
-        return choose_tiling(self.task.description, self._tile, self._flips, bytes_per_pixel(self.network))
+        memory = getattr(self.network, "bytes_per_pixel", TYPICAL_BYTES_PER_PIXEL)
+        return choose_tiling(self.task.description, self._tile, self._flips, memory)
 
     def probabilities(self, images: Iterable[ImageSource | tuple[Array, float | None]]) -> Iterator[Array]:
         """The output at working scale for each open image, or HWC pixels in 0..255 and their metres per pixel."""
