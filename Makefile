@@ -6,13 +6,16 @@ INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode
 LOCKED := $(INSTALL) --constraints $(LOCK) --build-constraints $(LOCK)
 COMPILE := $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --custom-compile-command "make lock"
 
-.PHONY: demo test test-jax lint oracle wheel lock
+.PHONY: demo test test-slow test-jax lint oracle wheel lock
 
 demo: .venv/.installed
 	$(BIN)/keras-condnets demo
 
 test: .venv/.installed-dev
-	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadfile -m "not slow" $(ARGS)
+
+test-slow: .venv/.installed-dev
+	$(BIN)/pytest -n 2 -m slow $(ARGS)
 
 # The kernels, layers and models on Keras's JAX backend, where TensorFlow is not installed.
 test-jax: .venv-jax/.installed

@@ -52,7 +52,7 @@ def scan(graph: Any) -> None:
     nodes = [*graph.node, *(node for function in functions.values() for node in function.node_def)]
     for item in (*nodes, *functions.values()):
         if "_XlaMustCompile" in item.attr and item.attr["_XlaMustCompile"].b:
-            raise Fault("forces XLA, as jit_compile=True and grouped convolutions do, and a stock server has it off")
+            raise Fault("forces XLA, as jit_compile=True does, and a stock server has it off")
     for node in nodes:
         if "PyFunc" in node.op:
             raise Fault("calls a Python function, and a server has no Python")

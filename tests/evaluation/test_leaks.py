@@ -191,7 +191,7 @@ def test_a_run_of_format_1_knows_the_images_of_its_starting_zoo_entry(released, 
     (tmp_path / "zoo").mkdir()
     entry = shutil.copytree(released, tmp_path / "zoo" / "start")
     np.save(entry / "seen_images.npy", kc.data.load(saved(table[72:], tmp_path)).digests())
-    monkeypatch.setattr(kc.zoo.loading, "ROOT", entry.parent)
+    monkeypatch.setattr(kc.zoo.entries, "ROOT", entry.parent)
     card = kc.zoo.card(released)
     card["run"]["started_from"] = "start"
     (released / "card.json").write_text(json.dumps(card))

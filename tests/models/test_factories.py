@@ -75,7 +75,7 @@ def test_any_size_gives_probabilities(factory, options):
 @pytest.mark.parametrize(("factory", "options"), SPREAD)
 def test_trains_saves_and_serves(factory, options, tmp_path):
     model = SMALL[factory](3, **OPTIONS[options])
-    images = images_for(model, 19, 40)
+    images = images_for(model, 19, 30)  # A larger image than those of `fit` could be served in tiles.
     before = np.asarray(model(images))
     assert np.isfinite(trained_a_step(model))
     after = np.asarray(model(images))

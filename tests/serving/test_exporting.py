@@ -39,10 +39,16 @@ def compiled(x):
     return tf.function(tf.tanh, jit_compile=True)(x)
 
 
+def test_a_grouped_convolution_is_exported_without_xla(tiny, tmp_path):
+    model = tiny(keras.layers.Conv2D(4, 1, groups=2))
+    images = np.random.default_rng(0).uniform(0, 255, (2, *model.inputs[0].shape[1:])).astype("float32")
+    [served] = run_in_cpp_loader((kc.serving.export(model, tmp_path / "served"), "serving_default", images))
+    np.testing.assert_allclose(served["probabilities"], model(images), atol=1e-4)
+
+
 @pytest.mark.parametrize(
     ("layer", "reason"),
     [
-        (lambda: keras.layers.Conv2D(4, 1, groups=2, name="culprit"), "forces XLA"),
         (lambda: keras.Sequential([keras.Input((8, 8, 4)), Doing(compiled)]), "forces XLA"),
         (lambda: Doing(lambda x: tf.numpy_function(np.tanh, [x], "float32")), "calls a Python function"),
         (lambda: Doing(lambda x: tf.py_function(tf.tanh, [x], "float32")), "calls a Python function"),

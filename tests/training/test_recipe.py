@@ -17,7 +17,7 @@ from keras_condnets.training.plan import make_plan
         ({"model.epochs": 3}, r"belongs under \[training\]"),
         ({"training.epochs": 0, "training.alpha": -1}, r"(?s)epochs.*Received: 0.*alpha.*Received: -1"),
         ({"seed.x": 1}, "seed is not a table"),
-        ({"format": 2}, "format"),
+        ({"format": 3}, "format"),
         ({"training.loss": "dice"}, "Unknown classification loss 'dice'"),
         ({"model.from": "digitnet"}, "Did you mean 'digit_net'"),
         ({"model.conditional": True}, "--metadata"),

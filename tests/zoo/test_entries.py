@@ -22,7 +22,7 @@ def test_the_card_describes_the_files_beside_it(name):
     assert card["about"].keys() >= {"summary", "credit", "terms", "intended_use", "limits"}
     assert kc.training.Recipe.read(folder / "recipe.toml").about == card["about"]
     assert "twin" in card or name == "digits_plain"
-    assert np.isfinite(model(np.zeros((1, 37, 41, card["channels"])))).all()
+    assert np.isfinite(model(np.zeros((2, 37, 41, card["channels"])))).all()
 
 
 def test_the_zoo_is_small_enough_to_ship():
@@ -33,13 +33,18 @@ def recipe_of(name):
     return kc.training.Recipe.read(kc.zoo.locate(name) / "recipe.toml")
 
 
+def slow_but_for_one(name):
+    return [] if name == "til_conditional" else [pytest.mark.slow]
+
+
 def scored_sets():
     """Each entry with each of its test sets: `None` for the test rows of `[data]`, or the number of a `[[test]]`."""
     for name in kc.zoo.list_models():
+        marks = slow_but_for_one(name)
         if kc.zoo.card(name)["data"]["examples"]["test"]:
-            yield pytest.param(name, None, id=f"{name}-own")
+            yield pytest.param(name, None, id=f"{name}-own", marks=marks)
         for number, table in enumerate(recipe_of(name).test):
-            yield pytest.param(name, number, id=f"{name}-{table.name or table.source.partition('/')[2]}")
+            yield pytest.param(name, number, id=f"{name}-{table.name or table.source.partition('/')[2]}", marks=marks)
 
 
 def require_data(table, data_root):
@@ -61,7 +66,7 @@ def test_the_scores_on_the_card_are_what_the_model_gets(name, number, data_root)
     assert found == {domain: pytest.approx(kc.zoo.card(name)["scores"][domain], abs=2e-3) for domain in found}
 
 
-@every_entry
+@pytest.mark.parametrize("name", [pytest.param(name, marks=slow_but_for_one(name)) for name in kc.zoo.list_models()])
 def test_an_entry_knows_the_images_that_it_was_trained_and_validated_on(name, data_root):
     recipe, record = recipe_of(name), kc.zoo.card(name)["data"]
     require_data(recipe.data, data_root)
@@ -89,4 +94,4 @@ def test_tiles_give_what_the_whole_image_gives(name):
     image = np.tile(immunohistochemistry()[:70], (1, 2, 1))[:, :1001]
     (tiled,) = kc.inference.Predictor(model, tile=256).probabilities([(image, None)])
     assert 256 + 2 * kc.models.describe(model).halo < image.shape[1]
-    np.testing.assert_allclose(tiled, model(image[None].astype("float32"))[0], atol=1e-4)
+    np.testing.assert_allclose(tiled, model(np.stack([image] * 2, dtype="float32"))[0], atol=1e-4)
