@@ -20,6 +20,8 @@ PROBE_REGULARISATION = 0.02
 """Scikit-learn's `C`, for standardised features."""
 UNSUITED, LEAST_SHARE = 0.3, 0.2
 """A backbone learns at its full rate if the probe makes this share of the errors of chance, and never under 1/5."""
+LEAST_TRUST = 0.05
+"""The probe's logits are scaled by the share of the errors of chance that it avoids, and by at least this."""
 
 
 def probe(model: keras.Model, plan: Plan) -> tuple[float, float]:
@@ -63,10 +65,13 @@ def probe(model: keras.Model, plan: Plan) -> tuple[float, float]:
     weights, biases = linear.coef_ / np.maximum(scale, 1e-6), linear.intercept_
     if len(present) == 2:  # It gives only the log-odds of the second.
         weights, biases = np.concatenate([-weights, weights]) / 2, np.concatenate([-biases, biases]) / 2
+    # A head that is sure without being right makes the backbone unlearn its features to quieten it.
+    errors = (1 - accuracy) / (1 - 1 / len(present))
+    weights, biases = (x * max(1 - errors, LEAST_TRUST) for x in (weights, biases))
     kernel, bias = np.zeros(last.kernel.shape, np.float32), np.full(task.classes, -20, np.float32)
     kernel[:, present], bias[present] = weights.T, biases - weights @ mean
     last.set_weights([kernel, bias])
-    return accuracy, float(np.clip((1 - accuracy) / (1 - 1 / len(present)) / UNSUITED, LEAST_SHARE, 1))
+    return accuracy, float(np.clip(errors / UNSUITED, LEAST_SHARE, 1))
 
 
 def reused_batches(plan: Plan, model: keras.Model, first_epoch: int) -> Generator[Batch, None, None]:
