@@ -72,7 +72,12 @@ def test_any_size_gives_probabilities(factory, options):
         np.testing.assert_allclose(probabilities.sum(-1), 1, atol=1e-5)
 
 
-@pytest.mark.parametrize(("factory", "options"), SPREAD)
+SLOW = [("vgg16", "plain"), ("resnet50", "plain"), ("unet", "local_direct"), ("unet_resnet", "nsl_batch_conditional")]
+
+
+@pytest.mark.parametrize(
+    ("factory", "options"), [pytest.param(*case, marks=[pytest.mark.slow] * (case in SLOW)) for case in SPREAD]
+)
 def test_trains_saves_and_serves(factory, options, tmp_path):
     model = SMALL[factory](3, **OPTIONS[options])
     images = images_for(model, 19, 30)  # A larger image than those of `fit` could be served in tiles.

@@ -41,7 +41,9 @@ def python(request):
     return sys.executable if request.param == "installed" else request.getfixturevalue("old_python")
 
 
-@pytest.mark.parametrize("name", [*MADE, *kc.zoo.list_models()])
+@pytest.mark.parametrize(
+    "name", [*MADE, *(pytest.param(name, marks=pytest.mark.slow) for name in kc.zoo.list_models())]
+)
 def test_both_signatures_give_what_predict_gives(exported, pictures, python, name):
     model, version = exported(name)
     image = kc.data.read_image(pictures[0], channels=model.inputs[0].shape[-1])

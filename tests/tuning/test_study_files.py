@@ -27,6 +27,7 @@ def test_a_record_is_of_the_study_file_beside_it(record):
         ("cell_tracking", "NSL 9", {"model.input_size": 32}),
     ],
 )
+@pytest.mark.slow
 def test_a_full_size_study_takes_its_first_steps_on_made_up_files(name, arm, changes, publish, tmp_path, monkeypatch):
     monkeypatch.setenv(name.upper(), str(publish(name)))
     short = {"training.epochs": 1, "training.steps_per_epoch": 2, "training.batch_size": 2}
