@@ -130,6 +130,13 @@ def pretrained_variables(model: keras.Model) -> list[keras.Variable]:
     return [variable for layer in pretrained for variable in layer.weights]
 
 
+def embedding_variables(model: keras.Model) -> list[keras.Variable]:
+    """Those with which a pretrained transformer turns patches into tokens."""
+    pretrained = _layers_of(model, [marker for marker in _markers(model) if marker.pretrained])
+    embedding = (layer for layer in pretrained if layer.name.endswith(("vit_patches", "vit_tokens")))
+    return [variable for layer in embedding for variable in layer.weights]
+
+
 def unfreeze(model: keras.Model, backbone: bool = False) -> None:
     """Undo `freeze`, which `model.trainable = True` does not: Keras ignores it when the flag is already set.
 

@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from keras_condnets.errors import InputError
 from keras_condnets.models.graph import all_layers, with_policy
-from keras_condnets.models.pretrained import pretrained_variables
+from keras_condnets.models.pretrained import embedding_variables, pretrained_variables
 from keras_condnets.runtime import has_bfloat16
 from keras_condnets.training.batches import Batch
 from keras_condnets.training.distribute import Cluster
@@ -72,6 +72,9 @@ class Step:
         with cluster.strategy.scope():
             self.objective = Objective(self.model, plan)
             trained = [variable for part in self.objective.parts for variable in part.trainable_weights]
+            # A patch embedding is so small that Adam's first steps on it erase the features (Chen et al. 2021).
+            embedding = set(map(id, embedding_variables(self.model)))
+            trained = [variable for variable in trained if id(variable) not in embedding]
             pretrained = set(map(id, pretrained_variables(self.model)))
             by_share: dict[float, list[keras.Variable]] = defaultdict(list)
             for variable in trained:
