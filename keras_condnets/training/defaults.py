@@ -99,7 +99,7 @@ def _forward_work(side: float) -> float:
 
 
 def _for_labels(recipe: Recipe, train: Dataset, reasons: list[str]) -> Recipe:
-    """A linear probe, and then the whole backbone at a low rate."""
+    """A linear probe, and then the backbone's blocks at a low rate."""
     side = recipe.model.input_size or PATCH * int(np.clip(round(_median_side(train) / PATCH), 6, 12))
     work, size = _forward_work(side), recipe.training.batch_size or 16
     probe = min(len(train), 150 * len(train.class_names), int(WORK / 4 / work))
@@ -109,7 +109,7 @@ def _for_labels(recipe: Recipe, train: Dataset, reasons: list[str]) -> Recipe:
         reasons.append(_FLIP_REASONS[flip])
     if not recipe.training.steps_per_epoch:
         reasons.append(
-            f"Images are resized to {side} px. The head is fitted first, and then every layer is fine-tuned."
+            f"Images are resized to {side} px. The head is fitted first, and then the backbone is fine-tuned."
         )
     training = _schedule(steps, size, VALIDATION_WORK / work) | {"probe": probe, "learning_rate": 3e-4}
     recipe = _with_defaults(recipe, "model", {"input_size": side})

@@ -139,6 +139,14 @@ def test_the_probe_alone_gives_a_working_classifier(online, tmp_path, classes):
     assert (model.predict(images, verbose=0).argmax(-1) == labels).all()
 
 
+def test_training_changes_the_blocks_and_not_the_patch_embedding(stripes, online, tmp_path):
+    run = kc.train(stripes, tmp_path / "run", changes=BRIEF, verbose=False)
+    start = kc.models.classifier(2, backbone="dinov2_small", channels=run.card["channels"])
+    for name, changes in (("vit_patches", False), ("vit_tokens", False), ("vit_0_qkv", True)):
+        before, after = (model.get_layer(name).get_weights()[0] for model in (start, run.model))
+        assert (before != after).any() == changes, name
+
+
 def test_reused_batches_keep_their_features_and_survive_a_resume(online, tmp_path):
     changes = BRIEF | {"training.steps_per_epoch": 7, "training.batch_size": 2}
     plan = plan_for(tmp_path, changes, **discs(8, 32, 9, 0.2))
