@@ -50,7 +50,7 @@ are in [`tuning/default`](../tuning/default), and each run's card in its `result
 DEFAULT_METHOD = """\
 - Each figure is from one run with one seed, and one variant of the default was scored on the tests. The backbone was
   chosen knowing how prototypes scored on these same tests, so expect somewhat less on your data.
-- No stock baseline, such as a ResNet-50 fine-tuned for as long, has been run beside them.
+- The recipes without a row have not been run, and nor has a stock baseline such as a ResNet-50 fine-tuned for as long.
 - Minutes are wall-clock for training and validation, on two cores without AVX-512, which other jobs shared at times.
 - Published: the best of Banerjee et al. (2025) on each set of mitoses, and a U-Net of `bob.ip.binseg` on vessels."""
 ZOO = """## The zoo
