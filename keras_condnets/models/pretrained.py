@@ -1,7 +1,7 @@
 """Building on a backbone: its weights, how much of it learns, and computing its frozen features apart."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, Literal, TypeAlias, get_args
 
@@ -124,17 +124,11 @@ def backbone_layers(model: keras.Model, *fine_tuning: FineTuning) -> list[keras.
     return _layers_of(model, [marker for marker in _markers(model) if marker.fine_tuning in fine_tuning])
 
 
-def pretrained_variables(model: keras.Model) -> list[keras.Variable]:
-    """Those of the layers that started from published weights, with the modulation of any that are conditional."""
-    pretrained = _layers_of(model, [marker for marker in _markers(model) if marker.pretrained])
-    return [variable for layer in pretrained for variable in layer.weights]
-
-
-def embedding_variables(model: keras.Model) -> list[keras.Variable]:
-    """Those with which a pretrained transformer turns patches into tokens."""
-    pretrained = _layers_of(model, [marker for marker in _markers(model) if marker.pretrained])
-    embedding = (layer for layer in pretrained if layer.name.endswith(("vit_patches", "vit_tokens")))
-    return [variable for layer in embedding for variable in layer.weights]
+def pretrained_layers(model: keras.Model) -> Iterator[tuple[keras.Layer, int | None]]:
+    """The layers that started from published weights, each with its `Backbone.blocks_above`."""
+    for marker in _markers(model):
+        for layer in _layers_of(model, [marker]) if marker.pretrained else ():
+            yield layer, backbone_named(marker.backbone).blocks_above(layer.name)
 
 
 def unfreeze(model: keras.Model, backbone: bool = False) -> None:

@@ -197,7 +197,8 @@ def fit(
         stats = dataset_stats(predictor, plan.splits.validation)
         return selection_score(plan, predictor, stats), stats
 
-    stream = reused_batches(plan, model, len(state.history)) if plan.reuse > 1 else batches(plan, model, first_step)
+    is_reused = plan.reuse > 1
+    stream = reused_batches(plan, step.model, len(state.history)) if is_reused else batches(plan, model, first_step)
     best = None
     with closing(stream), monitor.training(plan, state.history), _in_memory(plan):
         for epoch in range(len(state.history), plan.epochs):
@@ -231,6 +232,7 @@ def fit(
             model.set_weights(state.best)
     if settings.precision == "bfloat16":
         round_kernels(model)
+        stats = validate(model.get_weights())[1] if settings.sensitivity else stats  # That is a promise to the digit.
     if settings.sensitivity:
         models.redescribe(model, threshold=predictor.task.threshold_at(stats, settings.sensitivity))
     elif predictor.task.dense or plan.recipe.format > 1:  # In format 1, a classifier keeps the threshold of a half.

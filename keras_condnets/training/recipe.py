@@ -111,6 +111,8 @@ class Training(Settings):
     precision: Literal["float32", "bfloat16"] = "float32"
     xla: bool | None = None
     probe: NonNegativeInt | None = None
+    layer_decay: float | None = Field(None, gt=0, le=1)
+    oversample: Share | None = None
     reuse: int | None = Field(None, ge=1, le=100)
     validation_crops: NonNegativeInt | None = None
     sensitivity: float | None = Field(None, gt=0, le=1)

@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from keras_condnets.errors import InputError
 from keras_condnets.models.graph import all_layers, with_policy
-from keras_condnets.models.pretrained import embedding_variables, pretrained_variables
+from keras_condnets.models.pretrained import pretrained_layers
 from keras_condnets.runtime import has_bfloat16
 from keras_condnets.training.batches import Batch
 from keras_condnets.training.distribute import Cluster
@@ -71,16 +71,16 @@ class Step:
         self.plan, self.cluster, self.model = plan, cluster, cluster.mirror(model)
         with cluster.strategy.scope():
             self.objective = Objective(self.model, plan)
-            trained = [variable for part in self.objective.parts for variable in part.trainable_weights]
-            # A patch embedding is so small that Adam's first steps on it erase the features (Chen et al. 2021).
-            embedding = set(map(id, embedding_variables(self.model)))
-            trained = [variable for variable in trained if id(variable) not in embedding]
-            pretrained = set(map(id, pretrained_variables(self.model)))
+            top, decay = settings.pretrained_rate * backbone_share, settings.layer_decay or 1
+            shares = {
+                id(variable): None if above is None else top * decay**above
+                for layer, above in pretrained_layers(self.model)
+                for variable in layer.weights
+            }
             by_share: dict[float, list[keras.Variable]] = defaultdict(list)
-            for variable in trained:
-                by_share[settings.pretrained_rate * backbone_share if id(variable) in pretrained else 1].append(
-                    variable
-                )
+            for variable in (variable for part in self.objective.parts for variable in part.trainable_weights):
+                if (share := shares.get(id(variable), 1)) is not None:
+                    by_share[share].append(variable)
             self.groups = [_Group(share, group, _optimizer(settings, group)) for share, group in by_share.items()]
         # XLA's convolutions are slower than oneDNN's on a CPU, and it cannot compile across replicas.
         xla = bool(tf.config.list_physical_devices("GPU")) if settings.xla is None else settings.xla

@@ -17,7 +17,7 @@ from keras_condnets.models import classifier, split_frozen, unet
 from keras_condnets.models.backbones import BACKBONES
 from keras_condnets.models.backbones.convnext import ConvNeXt, convnext
 from keras_condnets.models.backbones.dinov2 import Transformer, dinov2
-from keras_condnets.models.pretrained import backbone_layers, pretrained_variables
+from keras_condnets.models.pretrained import backbone_layers, pretrained_layers
 from tests.cpp_loader import run_in_cpp_loader
 
 SITES = {"site": ["a", "b"]}
@@ -150,13 +150,13 @@ def test_the_kind_of_fine_tuning_survives_saving_and_unfreezing(fine_tuning, wei
     weights.unlink()
     model = kc.zoo.load(tmp_path / "model.keras", num_classes=3, freeze=True)
     kc.models.unfreeze(model)
-    assert len(pretrained_variables(model)) == 4 * 14 + 6
+    assert sum(len(layer.weights) for layer, _ in pretrained_layers(model)) == 4 * 14 + 6
     own = {layer.name for layer in model.layers if layer.name.startswith("vit") and layer.weights}
     low_rank = {f"low_rank_vit_{i}_{part}_up" for i in range(4) for part in ("qkv", "projection")}
     assert moved_by_a_step(model) == {"head"} | {None: set(), "low_rank": low_rank, "full": own}[fine_tuning]
     assert (split_frozen(model) is None) == bool(fine_tuning)
     kc.models.unfreeze(model, backbone=True)
-    assert all(variable.trainable for variable in pretrained_variables(model))
+    assert all(variable.trainable for layer, _ in pretrained_layers(model) for variable in layer.weights)
 
 
 def test_low_rank_branches_methods_and_new_bands_start_with_no_effect(weights):

@@ -49,6 +49,10 @@ class Transformer:
     def vector(self, pixels: Tensor, normalize: Normalizer) -> Tensor:
         return TokenPooling(name="vit_pool")(_norm("vit_norm")(self._blocks(pixels)[1][-1]))
 
+    def blocks_above(self, layer: str) -> int | None:
+        part = layer.split("_")[1]
+        return None if part in ("patches", "tokens") else self.depth - 1 - int(part) if part.isdigit() else 0
+
     def _blocks(self, pixels: Tensor) -> tuple[Tensor, list[Tensor]]:
         """The embedded patches, and the tokens after each block."""
         patches = layers.Conv2D(self.width, PATCH, PATCH, name="vit_patches")(pixels)
@@ -91,6 +95,7 @@ def dinov2(transformer: Transformer, repository: str, sha256: str) -> Backbone:
         repository=repository,
         sha256=sha256,
         patch=PATCH,
+        blocks_above=transformer.blocks_above,
     )
 
 
