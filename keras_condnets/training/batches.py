@@ -34,6 +34,8 @@ from keras_condnets.types import Array, Tensor
 
 MEMORY = 4 * 2**30
 """Bytes of decoded examples to keep."""
+MOST_OVERSAMPLING = 10
+"""A class's examples are drawn at most this many times as often as the largest one's, or they are learnt by heart."""
 
 
 class Sampler:
@@ -53,6 +55,7 @@ class Sampler:
         steps_per_epoch: int,
         seed: int,
         balance_domains: float = 0,
+        oversample: float = 0,
         labelled: bool = True,
         memory: int = MEMORY,
     ) -> None:
@@ -64,6 +67,9 @@ class Sampler:
         crops = crops_per_example(self._sizes, task)
         _, domains = np.unique(dataset.table["domain"].to_numpy(str), return_inverse=True)
         self._weights = crops / np.bincount(domains, crops)[domains] ** balance_domains
+        if oversample:
+            counts = np.bincount(dataset.labels)
+            self._weights *= np.minimum(counts.max() / counts[dataset.labels], MOST_OVERSAMPLING) ** oversample
         fitting = int(np.searchsorted(np.cumsum(self._pool_shares), 1, side="right"))
         self.example = functools.lru_cache(max(fitting, 1) + 2)(self._read)
         self._plan = functools.lru_cache(2)(self._draw_plan)
@@ -138,6 +144,7 @@ def batches(plan: Plan, model: keras.Model, first_step: int = 0) -> Generator[Ba
             steps_per_epoch=plan.fresh_steps,
             seed=seed,
             balance_domains=plan.recipe.training.balance_domains,
+            oversample=(plan.recipe.training.oversample or 0) * labelled,
             labelled=labelled,
         )
 
