@@ -132,6 +132,13 @@ class ImageSource:
         """Of its values, if they have more than 8 bits and are not indices into a palette."""
         if self.stored.dtype in (np.uint8, bool) or self._palette is not None:
             return None
+        extent: Extent | None
+        if self.stored.part_of:
+            image, memo = self.stored.part_of
+            if (key := tuple(self._bands)) not in memo:
+                memo[key] = ImageSource(image, self.options).extent
+            extent = memo[key]
+            return extent
         if batch := self.stored.batch:
             if (key := tuple(self._bands)) not in batch.memo:
                 tall, images = ImageSource(batch, self.options), batch.size[0] // self.size[0]
@@ -139,7 +146,7 @@ class ImageSource:
                 batch.memo[key] = tall.extent and tall.extent._replace(
                     dimmest=float(highs[highs > 0].min(initial=highs.max()))
                 )
-            extent: Extent = batch.memo[key]
+            extent = batch.memo[key]
             return extent
         parts = [self._samples(window) for window in surveyed_strips(self.size)]
         masks = [np.broadcast_to(True if measured is None else measured, x.shape) for x, measured in parts]

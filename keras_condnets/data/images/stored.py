@@ -54,6 +54,8 @@ class StoredImage(ABC):
     is_slide: bool = False
     batch: "ArrayImage | None" = None
     """The images with which it was saved in one array, one above the other. They share a range."""
+    part_of: "tuple[StoredImage, dict[object, Any]] | None" = None
+    """For a window: the image whose range it takes, and a memo that all windows of that file share."""
 
     @abstractmethod
     def samples(self, window: Window, bands: Sequence[int]) -> Array:
