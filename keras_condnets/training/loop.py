@@ -87,11 +87,11 @@ class Monitor:
         self._bar = Progress(*columns, console=self.console, transient=True, disable=not verbose, refresh_per_second=2)
 
     @contextmanager
-    def training(self, plan: Plan, history: list[Epoch]) -> Iterator[None]:
+    def training(self, history: list[Epoch], epochs: int, steps_per_epoch: int, metric: str) -> Iterator[None]:
         """The logs are written again from `history`, since a kill or a full disk may have cut them short."""
-        if done := len(history) * plan.steps_per_epoch:
-            self.console.print(f"Resuming after step {done} of {plan.steps}.")
-        self._task = self._bar.add_task("training", total=plan.steps, completed=done)
+        if done := len(history) * steps_per_epoch:
+            self.console.print(f"Resuming after step {done} of {epochs * steps_per_epoch}.")
+        self._task = self._bar.add_task("training", total=epochs * steps_per_epoch, completed=done)
         if self._folder:
             for path in self._folder.glob(LOGS):
                 path.unlink()
@@ -99,7 +99,7 @@ class Monitor:
                 self._logs = tf.summary.create_file_writer(str((self._folder / LOGS).parent))
         try:
             for epoch in history:
-                self._log(epoch, plan.metric)
+                self._log(epoch, metric)
             with self._bar:
                 yield
         finally:
@@ -200,7 +200,8 @@ def fit(
     is_reused = plan.reuse > 1
     stream = reused_batches(plan, step.model, len(state.history)) if is_reused else batches(plan, model, first_step)
     best = None
-    with closing(stream), monitor.training(plan, state.history), _in_memory(plan):
+    progress = monitor.training(state.history, plan.epochs, plan.steps_per_epoch, plan.metric)
+    with closing(stream), progress, _in_memory(plan):
         for epoch in range(len(state.history), plan.epochs):
             sums: dict[str, float] = defaultdict(float)
             for number in range(epoch * plan.steps_per_epoch, (epoch + 1) * plan.steps_per_epoch):

@@ -24,6 +24,15 @@ from keras_condnets.training.plan import Plan
 from keras_condnets.zoo.cards import CARD, FORMAT, MODEL, RECIPE, Card
 
 
+def versions() -> dict[str, str]:
+    return {
+        "keras-condnets": keras_condnets.__version__,
+        "python": platform.python_version(),
+        "tensorflow": tf.__version__,
+        **{package: version(package) for package in ("keras", "numpy")},
+    }
+
+
 def record_images(model: keras.Model, plan: Plan) -> None:
     """Add the digests of the plan's images to those that `model` carries."""
     add_seen_images(model, tagged(plan.splits.train.digests(), "trained"))
@@ -87,12 +96,7 @@ def write_record(folder: Path, name: str, model: keras.Model, plan: Plan, fit: F
             "selection": {"rule": plan.recipe.training.select, "metric": plan.metric},
             "seconds": round(fit.seconds, 1),
             "hardware": hardware_name(),
-            "versions": {
-                "keras-condnets": keras_condnets.__version__,
-                "python": platform.python_version(),
-                "tensorflow": tf.__version__,
-                **{package: version(package) for package in ("keras", "numpy")},
-            },
+            "versions": versions(),
             "history": fit.history,
         },
         "sha256": {file: sha256(folder / file) for file in (MODEL, RECIPE)},

@@ -99,7 +99,7 @@ def _train(recipe: Recipe, out: Path, overwrite: bool, mirrored: bool, verbose: 
     if (out / CARD).exists() and not overwrite:
         return Run(out, zoo.card(out))
 
-    with _unfinished(final, partial, overwrite) if cluster.is_chief else tempfile.TemporaryDirectory() as place:
+    with unfinished(final, partial, overwrite) if cluster.is_chief else tempfile.TemporaryDirectory() as place:
         folder, monitor = Path(place), Monitor(Path(place), verbose and cluster.is_chief)
         monitor.console.print(_announce(plan, model))
         cluster.agree(0)  # The chief has cleared away any checkpoint of another run.
@@ -160,7 +160,7 @@ def _run_folder(out: Path, plan: Plan, model: keras.Model) -> OutputFolder:
 
 
 @contextmanager
-def _unfinished(final: OutputFolder, path: Path, overwrite: bool) -> Iterator[Path]:
+def unfinished(final: OutputFolder, path: Path, overwrite: bool) -> Iterator[Path]:
     """Keep `path` to this process, with no other run's checkpoint in it. It becomes `final` if the block succeeds."""
     partial, checkpoint = replace(final, path=path), path / CHECKPOINT
     with locked(path.with_name(f".{path.name}.lock"), path):

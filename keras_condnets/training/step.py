@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from typing import NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import keras
 import tensorflow as tf
@@ -61,16 +61,31 @@ def _moving_statistics(model: keras.Model) -> Iterator[None]:
             layer.trainable = True
 
 
-class Step:
-    def __init__(self, model: keras.Model, plan: Plan, cluster: Cluster, backbone_share: float = 1) -> None:
-        if plan.batch_size % cluster.replicas:
-            raise InputError(f"training.batch_size, {plan.batch_size}, must divide among {cluster.replicas} devices.")
-        settings = plan.recipe.training
+class Loss(Protocol):
+    """The terms of a batch's loss, with their sum as `"loss"`. `parts` are the layers and models that learn."""
+
+    parts: list[Any]
+
+    def __call__(self, batch: Batch, progress: Tensor) -> dict[str, Tensor]: ...
+
+
+class Descent:
+    """`steps` steps down any loss, with the optimizer, schedule and precision of `settings`."""
+
+    def __init__(
+        self,
+        model: keras.Model,
+        loss: Callable[[keras.Model], Loss],
+        settings: Training,
+        steps: int,
+        cluster: Cluster,
+        backbone_share: float = 1,
+    ) -> None:
         if settings.precision == "bfloat16" and has_bfloat16():
             model = with_policy(model, "mixed_bfloat16")
-        self.plan, self.cluster, self.model = plan, cluster, cluster.mirror(model)
+        self.settings, self.steps, self.cluster, self.model = settings, steps, cluster, cluster.mirror(model)
         with cluster.strategy.scope():
-            self.objective = Objective(self.model, plan)
+            self.objective = loss(self.model)
             top, decay = settings.pretrained_rate * backbone_share, settings.layer_decay or 1
             shares = {
                 id(variable): None if above is None else top * decay**above
@@ -94,7 +109,7 @@ class Step:
 
     def __call__(self, batch: Batch, step: int) -> dict[str, float]:
         """Learn from one batch, and return the terms of its loss."""
-        settings, done = self.plan.recipe.training, (step + 0.5) / self.plan.steps
+        settings, done = self.settings, (step + 0.5) / self.steps
         rate = (settings.learning_rate or 0) * SCHEDULES[settings.schedule](done)
         terms = self._run(batch, tf.constant([rate, done], "float32"), done > 1 - (settings.freeze_statistics or 0))
         return {name: float(term) for name, term in terms.items()}
@@ -121,3 +136,14 @@ class Step:
         for group, its_gradients in zip(self.groups, gradients, strict=True):
             group.optimizer.apply(its_gradients, group.variables)
         return terms
+
+
+class Step(Descent):
+    """The step of a plan."""
+
+    def __init__(self, model: keras.Model, plan: Plan, cluster: Cluster, backbone_share: float = 1) -> None:
+        if plan.batch_size % cluster.replicas:
+            raise InputError(f"training.batch_size, {plan.batch_size}, must divide among {cluster.replicas} devices.")
+        super().__init__(
+            model, lambda copy: Objective(copy, plan), plan.recipe.training, plan.steps, cluster, backbone_share
+        )
