@@ -168,6 +168,11 @@ def _size_changes(fitted: InputStatistics, description: Description) -> dict[str
 def _from_shapes(model: keras.Model) -> Description:
     require_type("model", model, keras.Model, "a Keras model, such as `zoo.load` gives")
     inputs, outputs = getattr(model, "inputs", None) or [], getattr(model, "outputs", None) or []
+    if inputs and len(inputs[0].shape) == 5:
+        raise InputError(
+            f"{model.name} is a 3-D model: its input is {inputs[0].shape}. Only 2-D models can be trained, run, scored "
+            "and exported here, on volumes slice by slice. Use Keras's own `fit`, `predict` and `export` for this one."
+        )
     if len(inputs) != 1 or len(outputs) != 1 or len(inputs[0].shape) != 4 or len(outputs[0].shape) not in (2, 4):
         raise InputError(
             "Expected a built functional or Sequential model with one input (batch, height, width, channels) and one "

@@ -30,7 +30,7 @@ class Rewriter:
             return keras.Input(batch_shape=(*x.shape[:-1], channels or x.shape[-1]), dtype=x.dtype, name=x.name)
 
         inputs = keras.tree.map_structure(like, graph.input)
-        self.image = max(keras.tree.flatten(inputs), key=lambda x: len(x.shape) == 4)
+        self.image = image_among(keras.tree.flatten(inputs))
         return self._clone(graph, inputs)
 
     def apply(self, layer: keras.Layer, *args: Any, **kwargs: Any) -> Any:
@@ -89,6 +89,11 @@ class Rewriter:
             self._copies[operation] = keras.Model(_lone(inputs), outputs, name=operation.name)
             self.context = outer
         return self._copies[operation](_lone(tensors), **{key: kwargs[key] for key in kwargs.keys() & {"training"}})
+
+
+def image_among(inputs: list[Tensor]) -> Tensor:
+    """The first input that holds images, or else volumes, or else the first of all."""
+    return max(inputs, key=lambda x: (len(x.shape) == 4, len(x.shape) == 5))
 
 
 def is_graph(layer: object) -> bool:
