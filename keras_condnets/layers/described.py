@@ -14,6 +14,7 @@ import numpy as np
 from keras_condnets.errors import InputError, require_count, require_type, unknown
 from keras_condnets.layers.input_statistics import NOTHING, InputStatistics, updated
 from keras_condnets.layers.sensor import Sensor, ValueRange
+from keras_condnets.layers.slicing import Slicing, as_slicing
 from keras_condnets.storage import check_format, write_array
 from keras_condnets.types import Array, Shape, Tensor
 
@@ -48,6 +49,7 @@ class Description:
         input_range: What the model's input takes for black and white, if stock `fit` taught it other than 0..255.
         frozen_statistics: Whether training ended with batch normalisation on its moving statistics. The weights then
             depend on those, so fine-tuning must keep them.
+        slicing: How volumes are cut into images, if the model was trained on volumes.
     """
 
     task: TaskName
@@ -66,6 +68,7 @@ class Description:
     crop: int | None = None
     input_range: ValueRange | None = None
     frozen_statistics: bool = field(default=False, repr=False)  # Predictions, and so fingerprints, ignore it.
+    slicing: Slicing | None = None
 
     def __post_init__(self) -> None:
         store = partial(object.__setattr__, self)  # As plain, hashable values, from NumPy's types or JSON's lists.
@@ -89,6 +92,7 @@ class Description:
         store("sensors", tuple(Sensor(**x) if isinstance(x, dict) else x for x in _items("sensors", self.sensors)))
         for sensor in self.sensors:
             require_type("sensors", sensor, Sensor, "a list of `Sensor`")
+        store("slicing", as_slicing(self.slicing))
         require_type("preprocessing", self.preprocessing, str | None, "text")
         require_type("frozen_statistics", self.frozen_statistics, bool, "True or False")
 
