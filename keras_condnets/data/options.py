@@ -10,6 +10,7 @@ from keras_condnets.data.columns import ROLES, column_key
 from keras_condnets.data.images.geo import parse_pixel_size
 from keras_condnets.errors import unknown
 from keras_condnets.layers.described import TaskName
+from keras_condnets.layers.slicing import Context, Modality, Plane
 from keras_condnets.tasks import TASKS
 
 
@@ -36,6 +37,9 @@ class DataOptions(BaseModel):
         value_range: The values that stand for black and white, in every image.
         bands: The bands to use, counted from 1.
         pixel_size: Of every image: metres, or text such as "0.5um". It overrides the files and the manifest.
+        modality: Of every volume: "ct" keeps its absolute scale, and "mri" is scaled by volume. By default values tell.
+        plane: In which volumes are sliced: "axial", "coronal" or "sagittal". By default as they were acquired.
+        context: How many slices on each side come with a volume's slice, as further channels.
         group_pattern: A regular expression that finds the group in an image's path: its first group, or all of it.
         drop_leaks: If a group lies in two splits, leave out its rows on the training side instead of stopping.
         where: Keeps only the rows that have one of these values in each of these columns.
@@ -59,6 +63,9 @@ class DataOptions(BaseModel):
     value_range: tuple[float, float] | None = None
     bands: tuple[PositiveInt, ...] | None = None
     pixel_size: Annotated[float, BeforeValidator(parse_pixel_size)] | None = None
+    modality: Modality | None = None
+    plane: Plane | None = None
+    context: Context | None = None
     group_pattern: str | None = None
     drop_leaks: bool = False
     where: dict[str, Annotated[tuple[str, ...], BeforeValidator(_listed)]] = {}
