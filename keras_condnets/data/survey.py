@@ -93,6 +93,11 @@ class _Opener:
         return from_pixels(adapt_channels(changed, self.channels), source.pixel_size, source.valid())
 
 
+def identity_of(source: ImageSource) -> int:
+    """The digest by which a dataset knows this image, whatever options it is read with."""
+    return digest(_content(source, source.scaled(source.stored.require_whole(), source.lossless_range())))
+
+
 def _content(source: ImageSource, lossless: Array) -> Array:
     """An image in a form that stays the same under other options, at another bit depth, and as grey or RGB."""
     options, pixels = source.options, lossless
