@@ -13,6 +13,9 @@ MAX_SIDE = 2**14
 MAX_WIDTH = 2**12
 """The channels of a layer."""
 MAX_NEIGHBORHOOD = 101
+MAP_RANKS = (4, 5)
+"""Of a batch of feature maps: of images, and of volumes."""
+MAP_SHAPES = "(batch, height, width, channels) or (batch, depth, height, width, channels)"
 
 
 def whole(name: str, value: Any, low: int = 1, high: int = MAX_SIDE) -> int:
@@ -23,6 +26,11 @@ def whole(name: str, value: Any, low: int = 1, high: int = MAX_SIDE) -> int:
 
 def whole_or_none(name: str, value: Any, low: int = 1, high: int = MAX_SIDE) -> int | None:
     return None if value is None else whole(name, value, low, high)
+
+
+def side_limit(limit: int, dimensions: int) -> int:
+    """The longest side of a box in `dimensions` that has no more entries than a square of side `limit`."""
+    return max(side for side in range(limit + 1) if side**dimensions <= limit**2)
 
 
 def number(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> float:

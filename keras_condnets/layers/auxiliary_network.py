@@ -9,11 +9,14 @@ import keras
 from keras import layers, ops
 
 from keras_condnets.errors import InputError
-from keras_condnets.layers.arguments import channel_counts, flag, whole, whole_or_none
+from keras_condnets.layers.arguments import channel_counts, flag, side_limit, whole, whole_or_none
 from keras_condnets.layers.metadata import Column
 from keras_condnets.ops.bilinear import resize
 from keras_condnets.ops.windows import window_mean
 from keras_condnets.types import Shape, Tensor
+
+CONVOLUTIONS = {2: layers.Conv2D, 3: layers.Conv3D}
+"""By the dimensions of the grid."""
 
 
 @keras.saving.register_keras_serializable(package="keras_condnets")
@@ -27,10 +30,11 @@ class AuxiliaryNetwork(keras.layers.Layer):
         columns: The metadata to predict.
         widths: The channels of its convolutions, each of stride 2. The last one's output, before activation, is `z`.
             With none, it takes the features of a pretrained network in place of the image.
-        pool: `z` is pooled to `pool` x `pool` positions, whatever the image's size. The paper's is 9 x 9 x 54.
-        cell: Make `z` a map, with an entry for each `cell` x `cell` pixels, instead of one vector for the image.
+        pool: `z` is pooled to `pool` positions along each axis, whatever the image's size. The paper's is 9 x 9 x 54.
+        cell: Make `z` a map, with an entry for each cell of this side in pixels, instead of one vector for the image.
         window: How many cells across each entry of that map averages.
         direct: Give the predicted metadata as `z`: the paper's ablation.
+        dimensions: 2 for images, and 3 for volumes.
     """
 
     def __init__(
@@ -41,20 +45,23 @@ class AuxiliaryNetwork(keras.layers.Layer):
         cell: int | None = None,
         window: int = 5,
         direct: bool = False,
+        dimensions: int = 2,
         **kwargs: Any,
     ) -> None:
         # Keras passes a change of `trainable` on to sublayers only if it is a change, so it must start out true.
         super().__init__(**kwargs | {"trainable": True})
         self.columns, self.widths = tuple(columns), channel_counts("widths", widths, 0)
-        self.pool, self.cell = whole("pool", pool, 1, 64), whole_or_none("cell", cell)
+        self.dimensions = whole("dimensions", dimensions, min(CONVOLUTIONS), max(CONVOLUTIONS))
+        self.pool, self.cell = whole("pool", pool, 1, side_limit(64, dimensions)), whole_or_none("cell", cell)
         self.window, self.direct = whole("window", window, 1, 1023), flag("direct", direct)
         if cell and (cell % 2 ** len(widths) or pool != 1):
             raise InputError(
                 f"A map of conditions needs pool=1, and a `cell` that {len(widths)} halvings divide. "
                 f"Received: cell={cell}, pool={pool}"
             )
+        convolution = CONVOLUTIONS[dimensions]
         self.convolutions = [
-            layers.Conv2D(width, 3, 2, "same", kernel_initializer="he_normal", dtype=self.dtype_policy, name=f"conv{i}")
+            convolution(width, 3, 2, "same", kernel_initializer="he_normal", dtype=self.dtype_policy, name=f"conv{i}")
             for i, width in enumerate(self.widths, start=1)
         ]
         self.metadata_head = layers.Dense(sum(c.width for c in columns), dtype=self.variable_dtype, name="metadata")
@@ -67,8 +74,8 @@ class AuxiliaryNetwork(keras.layers.Layer):
 
     def build(self, input_shape: Shape) -> None:
         for convolution, channels in zip(self.convolutions, (input_shape[-1], *self.widths), strict=False):
-            convolution.build((None, None, None, channels))
-        self.features = (self.widths[-1] if self.widths else input_shape[-1] or 0) * self.pool**2
+            convolution.build((None, *[None] * self.dimensions, channels))
+        self.features = (self.widths[-1] if self.widths else input_shape[-1] or 0) * self.pool**self.dimensions
         self.metadata_head.build((None, self.features))
 
     def call(self, images: Tensor) -> tuple[Tensor, Tensor]:
@@ -94,13 +101,15 @@ class AuxiliaryNetwork(keras.layers.Layer):
         }
 
     def compute_output_spec(self, images: Tensor) -> tuple[Tensor, Tensor]:
-        cells = [side and -(-side // self.cell) for side in images.shape[1:3]] if self.cell else []
+        cells = [side and -(-side // self.cell) for side in images.shape[1:-1]] if self.cell else []
         outputs = self.metadata_head.units
         z = outputs if self.direct else self.features
         return tuple(keras.KerasTensor((images.shape[0], *cells, n), self.variable_dtype) for n in (z, outputs))
 
     def get_config(self) -> dict[str, Any]:
         plain = {name: getattr(self, name) for name in ("pool", "cell", "window", "direct")}
+        if self.dimensions != 2:  # Without it, a 2-D model also loads in the releases that lack this argument.
+            plain["dimensions"] = self.dimensions
         return {
             **super().get_config(),
             "columns": list(map(asdict, self.columns)),
@@ -118,5 +127,5 @@ class AuxiliaryNetwork(keras.layers.Layer):
             extra = self.cell // 2 ** len(self.widths)
             return window_mean(ops.average_pool(x, extra, padding="same") if extra > 1 else x, self.window)
         if self.pool == 1:
-            return ops.mean(x, axis=(1, 2))
-        return ops.reshape(resize(x, self.pool, self.pool), (-1, self.features))
+            return ops.mean(x, axis=tuple(range(1, self.dimensions + 1)))
+        return ops.reshape(resize(x, *[self.pool] * self.dimensions), (-1, self.features))

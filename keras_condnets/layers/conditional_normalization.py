@@ -1,12 +1,13 @@
 """Batch, group or layer normalisation whose scale and shift depend on a condition."""
 
+import math
 from typing import Any, Literal, cast
 
 import keras
 from keras import ops
 
 from keras_condnets.errors import InputError, unknown
-from keras_condnets.layers.arguments import flag, number, positive, whole_or_none
+from keras_condnets.layers.arguments import MAP_RANKS, MAP_SHAPES, flag, number, positive, whole_or_none
 from keras_condnets.ops.cells import Grid
 from keras_condnets.ops.normalization import Moments, batch_moments, group_moments, normalize
 from keras_condnets.types import Shape, Tensor
@@ -29,8 +30,8 @@ class ConditionalNormalization(keras.layers.Layer):
             inference and for a frozen layer. `"none"` only scales and shifts, to condition features that another
             layer has normalised.
         groups: The number of groups. By default the most, up to 32, that leave four or more channels in each.
-        window: Take group statistics over the `window` x `window` cells around each cell (an odd number), so that a
-            tile gives what the whole image gives. By default they are image-wide.
+        window: Take group statistics over the square or cube of `window` cells (an odd number) around each cell, so
+            that a tile gives what the whole image gives. By default they are image-wide.
         cell: The side of a cell in pixels. Cells start at the top-left corner, and the last ones may be ragged.
             Without it, `window` counts pixels.
         epsilon: Added to the variance.
@@ -40,9 +41,10 @@ class ConditionalNormalization(keras.layers.Layer):
         synchronized: Take batch statistics over all replicas of a `tf.distribute` strategy.
 
     Call arguments:
-        inputs: `[features, condition]`, or `features`. Features are maps (B, H, W, C), tokens (B, N, C) or vectors
-            (B, C). The condition is a vector (B, Z) or, for maps, a map (B, h, w, Z). With `cell`, it has one entry
-            for each cell. Without it, `h` and `w` divide `H` and `W`, and each entry governs the block under it.
+        inputs: `[features, condition]`, or `features`. Features are maps (B, H, W, C) or (B, D, H, W, C), tokens
+            (B, N, C) or vectors (B, C). The condition is a vector (B, Z) or, for maps, a map (B, h, w, Z) or
+            (B, d, h, w, Z). With `cell`, it has one entry for each cell. Without it, its sides divide the features',
+            and each entry governs the block under it.
         training: Whether batch statistics come from this batch.
 
     Example:
@@ -115,7 +117,7 @@ class ConditionalNormalization(keras.layers.Layer):
         self._check_shapes(tuple(features.shape), None if condition is None else tuple(condition.shape))
         x = _as_map(ops.cast(features, "float64" if self.compute_dtype == "float64" else "float32"))
 
-        has_map = condition is not None and len(condition.shape) == 4
+        has_map = condition is not None and len(condition.shape) > 2
         grid, z = self._align(x, condition) if has_map else (Grid(x), condition)
         scale = _modulate(self.gamma, 1.0, z, self.scale_kernel, grid, x.dtype)
         shift = _modulate(self.beta, 0.0, z, self.shift_kernel, grid, x.dtype)
@@ -123,7 +125,7 @@ class ConditionalNormalization(keras.layers.Layer):
         if self.window is not None:
             if has_map and self.cell is None:
                 scale, shift = grid.spread(scale), grid.spread(shift)
-            grid = Grid(x, self.cell or 1, self.cell or 1)
+            grid = Grid(x, [self.cell or 1] * len(grid.axes))
 
         if self.kind == "none":
             outputs = grid.affine(x, scale, shift)
@@ -152,7 +154,8 @@ class ConditionalNormalization(keras.layers.Layer):
     def _batch_moments(self, x: Tensor, training: bool | None) -> Moments:
         moving = (self.moving_mean, self.moving_variance)
         if not (training and self.trainable):  # `fit` passes training=True to frozen layers too.
-            mean, variance = (ops.reshape(ops.cast(average, x.dtype), (1, 1, 1, -1)) for average in moving)
+            shape = (*[1] * (len(x.shape) - 1), -1)
+            mean, variance = (ops.reshape(ops.cast(average, x.dtype), shape) for average in moving)
             return Moments(residual=x, pivot=0.0, offset=mean, variance=variance)
         moments = batch_moments(x, self.synchronized)
         for average, value in zip(moving, (moments.pivot + moments.offset, moments.variance), strict=True):
@@ -163,36 +166,39 @@ class ConditionalNormalization(keras.layers.Layer):
 
     def _align(self, x: Tensor, z: Tensor) -> tuple[Grid, Tensor]:
         """The grid that a condition map lies on, and its entries as rows. Fails at run time if the two do not fit."""
-        _, height, width, _ = ops.shape(x)
-        batch, rows, columns, depth = ops.shape(z)
-        grid = Grid(x, self.cell or height // rows, self.cell or width // columns)
+        batch, *counts, depth = ops.shape(z)
+        grid = Grid(x, [self.cell or side // count for side, count in zip(ops.shape(x)[1:-1], counts, strict=True)])
         # Assertions vanish under XLA and in converted models, so ordinary ops do the checking: only a map of the
         # grid's shape can be broadcast to it and still fit its own. The scope's name explains their error.
         with keras.name_scope("condition_map_must_have_one_entry_per_cell"):
-            on_grid = ops.broadcast_to(z, (batch, grid.rows.count, grid.columns.count, depth))
-            return grid, ops.reshape(on_grid, (batch * rows * columns, depth))
+            on_grid = ops.broadcast_to(z, (batch, *grid.counts, depth))
+            return grid, ops.reshape(on_grid, (math.prod(counts, start=batch), depth))
 
     def _check_shapes(self, features: Shape, condition: Shape | None) -> None:
-        for name, shape, ranks in (("features", features, (2, 3, 4)), ("condition", condition, (2, 4))):
-            if shape is not None and (len(shape) not in ranks or shape[-1] is None):
+        for name, shape, ranks in (("features", features, (2, 3)), ("condition", condition, (2,))):
+            if shape is not None and (len(shape) not in (*ranks, *MAP_RANKS) or shape[-1] is None):
                 tokens = ", (batch, tokens, channels)" if 3 in ranks else ""
                 raise InputError(
-                    f"The {name} must be (batch, channels){tokens} or (batch, height, width, channels), "
-                    f"with a known number of channels. Received shape {shape}"
+                    f"The {name} must be (batch, channels){tokens}, {MAP_SHAPES}, with a known number of channels. "
+                    f"Received shape {shape}"
                 )
-        has_map = condition is not None and len(condition) == 4
+        has_map = condition is not None and len(condition) > 2
         if len(features) < 4 and (self.window or has_map):
             raise InputError(f"A window or a condition map needs features with height and width. Received {features}")
         if condition is None or not has_map:
             return
-        for length, count in zip(features[1:3], condition[1:3], strict=True):
+        received = f"Received {condition} for features {features}"
+        if len(condition) != len(features):
+            raise InputError(f"The condition map must have as many axes as the features. {received}")
+        for length, count in zip(features[1:-1], condition[1:-1], strict=True):
             if length and count and (count != -(-length // self.cell) if self.cell else length % count):
+                sides = "depth, height and width" if len(features) == 5 else "height and width"
                 expected = (
-                    f"have one entry for each cell of {self.cell} x {self.cell} pixels"
+                    f"have one entry for each cell of {' x '.join([str(self.cell)] * len(features[1:-1]))} pixels"
                     if self.cell
-                    else "divide the features' height and width evenly, unless `cell` says how large its cells are"
+                    else f"divide the features' {sides} evenly, unless `cell` says how large its cells are"
                 )
-                raise InputError(f"The condition map must {expected}. Received {condition} for features {features}")
+                raise InputError(f"The condition map must {expected}. {received}")
 
 
 def default_groups(channels: int) -> int:
@@ -216,9 +222,9 @@ def _as_map(x: Tensor) -> Tensor:
 
 
 def _modulate(base: Tensor | None, default: float, z: Tensor | None, kernel: Tensor, grid: Grid, dtype: str) -> Tensor:
-    """`base + z @ kernel`, as (B, rows, columns, C), for a `z` that has one row for each cell of the batch."""
+    """`base + z @ kernel`, as (B, *counts, C), for a `z` that has one row for each cell of the batch."""
     base = default if base is None else ops.cast(base, dtype)
     if z is None:
         return base
     modulated = ops.matmul(ops.cast(z, dtype), ops.cast(kernel, dtype)) + base
-    return ops.reshape(modulated, (-1, grid.rows.count, grid.columns.count, grid.channels))
+    return ops.reshape(modulated, (-1, *grid.counts, grid.channels))

@@ -6,7 +6,16 @@ import keras
 from keras import ops
 
 from keras_condnets.errors import InputError
-from keras_condnets.layers.arguments import MAX_NEIGHBORHOOD, flag, positive, whole, whole_or_none
+from keras_condnets.layers.arguments import (
+    MAP_RANKS,
+    MAP_SHAPES,
+    MAX_NEIGHBORHOOD,
+    flag,
+    positive,
+    side_limit,
+    whole,
+    whole_or_none,
+)
 from keras_condnets.ops.similarity import neighborhood_similarity
 from keras_condnets.types import Shape, Tensor
 
@@ -19,18 +28,19 @@ class NeighborhoodSimilarity(keras.layers.Layer):
     or rotated. The layer has no weights, and usually follows a network's first convolution.
 
     Args:
-        size: The side of the square neighborhood, odd and from 3 to 101.
+        size: The side of the square neighborhood, odd and from 3 to 101. In a volume it is a cube, of up to 21.
         include_center: Whether to keep the channel that compares a pixel with itself.
-        centering_window: Centre each pixel on the mean of the N x N pixels around it, in place of the whole image's.
-            Set it for a model that trains on crops or predicts in tiles.
+        centering_window: Centre each pixel on the mean of the square or cube of this side around it, in place of the
+            whole image's. Set it for a model that trains on crops or predicts in tiles.
         epsilon: Added to each squared norm, so that a flat image gives 0.
 
     Input shape:
-        `(batch, height, width, channels)`. Only `channels` must be known in advance.
+        `(batch, height, width, channels)` or `(batch, depth, height, width, channels)`. Only `channels` must be known
+        in advance.
 
     Output shape:
-        `(batch, height, width, size * size - 1)`, or `size * size` with the centre. Offsets are in row-major order,
-        and a neighbour outside the image gives 0.
+        The input's, with `size**2 - 1` channels for images and `size**3 - 1` for volumes, or one more with the centre.
+        Offsets are in row-major order, and a neighbour outside the image gives 0.
 
     Example:
         >>> NeighborhoodSimilarity(size=5)(keras.random.normal((2, 32, 32, 16))).shape
@@ -64,12 +74,13 @@ class NeighborhoodSimilarity(keras.layers.Layer):
         return None if self.centering_window is None else self.size // 2 + self.centering_window // 2
 
     def build(self, input_shape: Shape) -> None:
-        if len(input_shape) != 4 or not input_shape[-1]:
+        if len(input_shape) not in MAP_RANKS or not input_shape[-1]:
             raise InputError(
-                f"Layer {self.name!r} needs an input of shape (batch, height, width, channels) with a known number of "
-                f"channels. Received: shape={input_shape}"
+                f"Layer {self.name!r} needs an input of shape {MAP_SHAPES} with a known number of channels. "
+                f"Received: shape={input_shape}"
             )
-        self.input_spec = keras.InputSpec(ndim=4)
+        whole("size", self.size, 3, side_limit(MAX_NEIGHBORHOOD, len(input_shape) - 2))
+        self.input_spec = keras.InputSpec(ndim=len(input_shape))
 
     def call(self, inputs: Tensor) -> Tensor:
         x = ops.cast(inputs, "float64" if self.compute_dtype == "float64" else "float32")
@@ -77,7 +88,7 @@ class NeighborhoodSimilarity(keras.layers.Layer):
         return ops.cast(y, self.compute_dtype)
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
-        return (*input_shape[:3], self.size**2 - (not self.include_center))
+        return (*input_shape[:-1], self.size ** (len(input_shape) - 2) - (not self.include_center))
 
     def get_config(self) -> dict[str, Any]:
         return {

@@ -11,11 +11,11 @@ from numpy.typing import NDArray
 from keras_condnets import layers as ours
 from keras_condnets.errors import InputError, unknown
 from keras_condnets.layers import AuxiliaryNetwork, ConditionalNormalization
-from keras_condnets.layers.arguments import MAX_WIDTH, whole
+from keras_condnets.layers.arguments import MAP_RANKS, MAX_WIDTH, whole
 from keras_condnets.layers.metadata import Column, columns_of
 from keras_condnets.models.blocks import WINDOW, Modulate, in_part
 from keras_condnets.models.description import measured
-from keras_condnets.models.graph import Rewriter, all_layers, copy_of, graph_of
+from keras_condnets.models.graph import Rewriter, all_layers, copy_of, graph_of, image_among
 from keras_condnets.models.pretrained import backbone_layers
 from keras_condnets.models.receptive_field import ReceptiveField, calls, tiling
 from keras_condnets.types import Tensor
@@ -49,8 +49,8 @@ def conditionalize(
     ```
 
     Args:
-        model: A functional or Sequential model, with nested ones or without. Of several inputs, the auxiliary
-            network sees the first that holds images. If it is conditional already, its
+        model: A functional or Sequential model, 2-D or 3-D, with nested ones or without. Of several inputs, the
+            auxiliary network sees the first that holds images, or else volumes. If it is conditional already, its
             auxiliary network gets a head for the new `metadata`, and only `kind` changes anything else.
         metadata: For each column: a list of categories, a `(low, high)` tuple, or all of its training values.
         kind: Give the layers these statistics, whichever they had. That does change the model's predictions.
@@ -72,11 +72,12 @@ def conditionalize(
         return _NewMetadata(columns).rewrite(with_statistics(graph, kind) if kind else graph)
     if any(getattr(layer, "scale_kernel", None) is not None for layer in all_layers(graph)):
         raise InputError(f"{model.name} is conditional already, with no head for metadata. Build it with `metadata=`.")
-    if not any(len(x.shape) == 4 for x in graph.inputs):
-        raise InputError(f"Expected a model with an input of images. Received: {[x.shape for x in graph.inputs]}")
+    if (rank := len(image_among(graph.inputs).shape)) not in MAP_RANKS:
+        shapes = [x.shape for x in graph.inputs]
+        raise InputError(f"Expected a model with an input of images or volumes. Received: {shapes}")
     chosen = _chosen(graph, modulate)
     pad, strides = _cells(graph, chosen) if windowed else (None, {})
-    network = AuxiliaryNetwork(columns, cell=pad and pad.grid, name="auxiliary", **auxiliary)
+    network = AuxiliaryNetwork(columns, cell=pad and pad.grid, dimensions=rank - 2, name="auxiliary", **auxiliary)
     return measured(_Conditioner(chosen, network, hidden, kind, pad, strides).rewrite(graph))
 
 
@@ -131,7 +132,7 @@ def predict_metadata(model: keras.Model, images: Any, batch_size: int = 32) -> d
     """What a conditional model takes each image's metadata to be: category names, and numbers in their own units."""
     network = auxiliary_network(model)
     predicted = network.output[1]
-    per_image = keras.ops.mean(predicted, axis=(1, 2)) if network.cell else predicted
+    per_image = keras.ops.mean(predicted, axis=tuple(range(1, network.dimensions + 1))) if network.cell else predicted
     outputs = keras.Model(model.inputs[0], per_image).predict(images, batch_size=batch_size, verbose=0)
     return {column.name: column.decode(part) for column, part in network.by_column(outputs).items()}
 
@@ -159,7 +160,7 @@ def _chosen(model: keras.Model, modulate: str | Collection[str]) -> set[keras.La
         raise InputError(f"{model.name} has no normalisation layers{part}, so there is nothing to modulate.")
     for layer in found:
         rank, axes = len(layer.output.shape), keras.tree.flatten(getattr(layer, "axis", -1))
-        if rank not in (2, 3, 4) or axes not in ([-1], [rank - 1]):
+        if rank not in (2, 3, *MAP_RANKS) or axes not in ([-1], [rank - 1]):
             raise InputError(
                 f"Layer {layer.name!r} normalises axis {axes} of shape {layer.output.shape}. Only the last axis of "
                 "vectors, tokens and channels-last maps can be modulated. Leave it out with `modulate=[...]`."

@@ -9,15 +9,20 @@ from keras import layers
 
 from keras_condnets.errors import InputError, unknown
 from keras_condnets.layers import NeighborhoodSimilarity
+from keras_condnets.layers.arguments import MAP_RANKS, MAP_SHAPES
+from keras_condnets.layers.auxiliary_network import CONVOLUTIONS
 from keras_condnets.models.blocks import CENTERING_WINDOW
 from keras_condnets.models.description import measured
 from keras_condnets.models.graph import Rewriter, all_layers, copy_of, graph_of
+from keras_condnets.ops.similarity import neighbor_offsets
 from keras_condnets.types import Array, Tensor
 
-KERNELS = (layers.Conv2D, layers.Conv2DTranspose, layers.Dense)
+KERNELS = (*CONVOLUTIONS.values(), layers.Conv2DTranspose, layers.Conv3DTranspose, layers.Dense)
 CHANNELWISE = (
     *(layers.ReLU, layers.Activation, layers.Identity, layers.Dropout, layers.BatchNormalization, layers.ZeroPadding2D),
     *(layers.MaxPooling2D, layers.AveragePooling2D, layers.GlobalAveragePooling2D, layers.GlobalMaxPooling2D),
+    *(layers.MaxPooling3D, layers.AveragePooling3D, layers.GlobalAveragePooling3D, layers.GlobalMaxPooling3D),
+    layers.ZeroPadding3D,
 )
 
 
@@ -33,7 +38,7 @@ def insert_similarity(
     ```
 
     Args:
-        model: A functional or Sequential model.
+        model: A functional or Sequential model, 2-D or 3-D.
         after: The name of a layer that gives a feature map, in a nested model or not. By default, the first
             convolution's activation.
         size: The side of the neighborhood.
@@ -48,11 +53,11 @@ def insert_similarity(
     if len(named) > 1:
         raise InputError(f"{len(named)} layers in {model.name} and its nested models are named {after!r}. Rename one.")
     if named[0] not in maps:
-        raise InputError(f"NSL needs a feature map (batch, height, width, channels), which {after!r} does not compute.")
+        raise InputError(f"NSL needs a feature map {MAP_SHAPES}, which {after!r} does not compute.")
     if any(layer.name == f"{named[0].name}_similarity" for layer in maps):
         raise InputError(f"{model.name} has NSL after {named[0].name!r} already.")
     if centering_window == "auto":
-        centering_window = CENTERING_WINDOW if len(graph.outputs[0].shape) == 4 else None
+        centering_window = CENTERING_WINDOW if len(graph.outputs[0].shape) in MAP_RANKS else None
     return measured(_Inserter(named[0], size, centering_window).rewrite(graph))
 
 
@@ -67,13 +72,15 @@ def resize_similarity(model: keras.Model, size: int) -> keras.Model:
 
 
 def _gives_a_map(layer: keras.Layer) -> bool:
-    return not isinstance(layer, layers.InputLayer) and len(getattr(layer.output, "shape", ())) == 4
+    if isinstance(layer, layers.InputLayer) or getattr(layer, "data_format", None) == "channels_first":
+        return False
+    return len(getattr(layer.output, "shape", ())) in MAP_RANKS
 
 
 def _first_activation(maps: list[keras.Layer]) -> list[keras.Layer]:
-    convolutions = [i for i, layer in enumerate(maps) if isinstance(layer, layers.Conv2D)]
+    convolutions = [i for i, layer in enumerate(maps) if isinstance(layer, tuple(CONVOLUTIONS.values()))]
     if not convolutions:
-        raise InputError("The model has no convolution. Say where NSL goes with `after=`.")
+        raise InputError("The model has no channels-last convolution. Say where NSL goes with `after=`.")
     stem = maps[convolutions[0] : convolutions[1] if len(convolutions) > 1 else None]
     return [layer for layer in stem if isinstance(layer, layers.ReLU | layers.Activation)][:1] or stem[:1]
 
@@ -83,19 +90,15 @@ class _Inserter(Rewriter):
         super().__init__()
         self.after, name = after, f"{after.name}_similarity"
         self.similarity = NeighborhoodSimilarity(size, centering_window=centering_window, name=name)
-        self.projection = layers.Conv2D(
-            after.output.shape[-1], 1, use_bias=False, kernel_initializer="zeros", name=f"{name}_projection"
+        _, *sides, channels = after.output.shape
+        self.projection = CONVOLUTIONS[len(sides)](
+            channels, 1, use_bias=False, kernel_initializer="zeros", name=f"{name}_projection"
         )
         self.add = layers.Add(name=f"{name}_add")
 
     def apply(self, layer: keras.Layer, *args: Any, **kwargs: Any) -> Any:
         x = super().apply(layer, *args, **kwargs)
         return self.add([x, self.projection(self.similarity(x))]) if layer is self.after else x
-
-
-def _offsets(layer: NeighborhoodSimilarity) -> list[tuple[int, int]]:
-    steps = range(-(layer.size // 2), layer.size // 2 + 1)
-    return [(y, x) for y in steps for x in steps if y or x or layer.include_center]
 
 
 class _Resizer(Rewriter):
@@ -110,14 +113,16 @@ class _Resizer(Rewriter):
 
     def apply(self, layer: keras.Layer, *args: Any, **kwargs: Any) -> Any:
         if isinstance(layer, NeighborhoodSimilarity):
-            twin, before = copy_of(layer, size=self.size), {x: i for i, x in enumerate(_offsets(layer))}
+            twin, dimensions = copy_of(layer, size=self.size), len(args[0].shape) - 2
             output = self.call_copy(layer, args, kwargs, lambda: twin)
-            self.origins[id(output)] = output, np.array([before.get(x, -1) for x in _offsets(twin)]), len(before)
+            old, new = (neighbor_offsets(size, dimensions, layer.include_center) for size in (layer.size, self.size))
+            before = {offset: i for i, offset in enumerate(old)}
+            self.origins[id(output)] = output, np.array([before.get(offset, -1) for offset in new]), len(old)
             return output
         inputs, self.reading = keras.tree.flatten(args[0]), None
         if not any(id(x) in self.origins for x in inputs):
             return super().apply(layer, *args, **kwargs)
-        is_joined = isinstance(layer, layers.Concatenate) and layer.axis in (-1, 3)
+        is_joined = isinstance(layer, layers.Concatenate) and layer.axis in (-1, len(inputs[0].shape) - 1)
         reads = isinstance(layer, KERNELS) and getattr(layer, "groups", 1) == 1
         if not (is_joined or reads or isinstance(layer, (*CHANNELWISE, layers.Flatten))):
             raise InputError(

@@ -1,7 +1,9 @@
-"""Resizing as two matrix products.
+"""Resizing as a matrix product for each axis.
 
 TensorFlow's own antialiased bilinear kernel gives the same pixels, but XLA, ONNX and LiteRT cannot run it.
 """
+
+from string import ascii_lowercase
 
 import numpy as np
 from keras import ops
@@ -9,12 +11,13 @@ from keras import ops
 from keras_condnets.types import Tensor
 
 
-def resize(images: Tensor, height: Tensor, width: Tensor) -> Tensor:
-    """Resize float32 `(batch, ?, ?, channels)` images. A side that is known to be right already costs nothing."""
-    if not isinstance(height, int) or images.shape[1] != height:
-        images = ops.einsum("yh,bhwc->bywc", _triangle_filter(ops.shape(images)[1], height), images)
-    if not isinstance(width, int) or images.shape[2] != width:
-        images = ops.einsum("xw,bywc->byxc", _triangle_filter(ops.shape(images)[2], width), images)
+def resize(images: Tensor, *sides: Tensor) -> Tensor:
+    """Resize float32 `(batch, *sides, channels)` maps. A side that is known to be right already costs nothing."""
+    axes = ascii_lowercase[: len(images.shape)]
+    for axis, side in enumerate(sides, start=1):
+        if not isinstance(side, int) or images.shape[axis] != side:
+            equation = f"z{axes[axis]},{axes}->{axes.replace(axes[axis], 'z')}"
+            images = ops.einsum(equation, _triangle_filter(ops.shape(images)[axis], side), images)
     return images
 
 

@@ -1,5 +1,7 @@
 """A feature map divided into cells: from pixels to one value per cell, and back."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -49,58 +51,73 @@ class Division:
 
 
 class Grid:
-    """The cells of a (B, H, W, C) map, counted from its top-left corner. By default the whole map is one cell.
+    """The cells of a (B, *sides, C) map, counted from its first pixel. By default the whole map is one cell.
 
-    Work at full resolution sees the map as (B, rows of cells, cell height, W * C). Every sum and broadcast then runs
-    over one middle axis, along long contiguous lines, which is what TensorFlow does quickly without XLA.
+    Work at full resolution sees the map as (B, cells along the first axis, their side, all the rest). Every sum and
+    broadcast then runs over one middle axis, along long contiguous lines, which TensorFlow does quickly without XLA.
+
+    Args:
+        x: A map of the shape to divide.
+        cell: The side of a cell along each axis.
     """
 
-    def __init__(self, x: Tensor, cell_height: Tensor | None = None, cell_width: Tensor | None = None) -> None:
-        _, height, width, self.channels = ops.shape(x)
-        self.rows = Division.of(height, cell_height)
-        self.columns = Division.of(width, cell_width)
+    def __init__(self, x: Tensor, cell: Sequence[Tensor] | None = None) -> None:
+        _, *sides, self.channels = ops.shape(x)
+        self.axes = list(map(Division.of, sides, cell or [None] * len(sides)))
+        self.counts = [axis.count for axis in self.axes]
 
     def areas(self) -> Tensor:
-        """The number of pixels in each cell, as (rows, columns, 1) integers."""
-        heights, widths = (axis.pixels_in(ops.arange(axis.count, dtype="int32")) for axis in (self.rows, self.columns))
-        return ops.reshape(heights, (-1, 1, 1)) * ops.reshape(widths, (1, -1, 1))
+        """The number of pixels in each cell, as (*counts, 1) integers."""
+        return box_sizes([axis.pixels_in(ops.arange(axis.count, dtype="int32")) for axis in self.axes])
 
     def sum(self, x: Tensor) -> Tensor:
-        """Add up each cell: (B, H, W, C) to (B, rows, columns, C)."""
+        """Add up each cell: (B, *sides, C) to (B, *counts, C)."""
         if self._is_pixels:
             return x
-        lines = ops.reshape(ops.sum(self._to_bands(x), axis=2), (-1, self.columns.length, self.channels))
-        cells = ops.sum(self.columns.split(lines), axis=2)
-        return ops.reshape(cells, (-1, self.rows.count, self.columns.count, self.channels))
+        for axis in range(len(self.axes)):
+            x = ops.sum(self._split(x, axis), axis=2)
+        return ops.reshape(x, (-1, *self.counts, self.channels))
 
     def affine(self, x: Tensor, scale: Tensor | None, shift: Tensor) -> Tensor:
-        """`x * scale + shift`, where both are (B or 1, rows or 1, columns or 1, C): one value for each cell."""
-        if self._is_pixels or (_is_one(self.rows.count) and _is_one(self.columns.count)):
+        """`x * scale + shift`, where both broadcast to (B, *counts, C): one value for each cell."""
+        if self._is_pixels or all(map(_is_one, self.counts)):
             return (x if scale is None else x * scale) + shift
-        bands = self._to_bands(x)
+        bands = self._split(x, 0)
         if scale is not None:
             bands = bands * self._to_lines(scale)
-        return ops.reshape(self.rows.join(bands + self._to_lines(shift)), ops.shape(x))
+        return ops.reshape(self.axes[0].join(bands + self._to_lines(shift)), ops.shape(x))
 
     def spread(self, values: Tensor) -> Tensor:
-        """Give each pixel the value of its cell: (B, rows, columns, D) to (B, H, W, D)."""
-        for axis, division in enumerate((self.rows, self.columns), start=1):
+        """Give each pixel the value of its cell: (B, *counts, D) to (B, *sides, D)."""
+        for axis, division in enumerate(self.axes, start=1):
             values = ops.take(values, ops.arange(division.length, dtype="int32") // division.cell, axis=axis)
         return values
 
     @property
     def _is_pixels(self) -> bool:
-        return _is_one(self.rows.cell) and _is_one(self.columns.cell)
+        return all(_is_one(axis.cell) for axis in self.axes)
 
-    def _to_bands(self, x: Tensor) -> Tensor:
-        return self.rows.split(ops.reshape(x, (-1, self.rows.length, self.columns.length * self.channels)))
+    def _line(self, axis: int) -> Tensor:
+        """How many numbers lie between a pixel and the next along `axis`."""
+        return math.prod((later.length for later in self.axes[axis + 1 :]), start=self.channels)
+
+    def _split(self, x: Tensor, axis: int) -> Tensor:
+        """To (N, count, cell, line), from a map whose axes from `axis` on are at full resolution."""
+        return self.axes[axis].split(ops.reshape(x, (-1, self.axes[axis].length, self._line(axis))))
 
     def _to_lines(self, values: Tensor) -> Tensor:
-        """Repeat each cell's values across its width, so that they broadcast against the bands."""
-        batch, rows, columns, _ = ops.shape(values)
-        values = ops.reshape(values, (batch * rows, columns, 1, self.channels))
-        repeated = ops.broadcast_to(values, (batch * rows, self.columns.count, self.columns.cell, self.channels))
-        return ops.reshape(self.columns.join(repeated), (batch, rows, 1, self.columns.length * self.channels))
+        """Repeat each cell's values along all axes but the first, so that they broadcast against the bands."""
+        batch, *counts, _ = ops.shape(values)
+        for axis in reversed(range(1, len(counts))):
+            division, outer, line = self.axes[axis], math.prod(counts[:axis], start=batch), self._line(axis)
+            values = ops.reshape(values, (outer, counts[axis], 1, line))
+            values = division.join(ops.broadcast_to(values, (outer, division.count, division.cell, line)))
+        return ops.reshape(values, (batch, counts[0], 1, self._line(0)))
+
+
+def box_sizes(sides: Sequence[Tensor]) -> Tensor:
+    """The pixels in each box of a grid, as (*counts, 1), from the sides of the boxes along each axis."""
+    return math.prod(ops.reshape(side, (-1, *[1] * (len(sides) - axis))) for axis, side in enumerate(sides))
 
 
 def _is_one(size: Tensor) -> bool:

@@ -4,33 +4,38 @@ No sum here runs further than its window and one short block, so the rounding er
 that of a summed-area table does.
 """
 
+import math
 from collections.abc import Callable
 
 from keras import ops
 
-from keras_condnets.ops.cells import Division
+from keras_condnets.ops.cells import Division, box_sizes
 from keras_condnets.types import Tensor
 
 _BLOCK = 16
 
 
 def window_mean(x: Tensor, size: int) -> Tensor:
-    """The mean of `x` (B, H, W, C) over the `size` x `size` pixels around each pixel that lie inside the image.
+    """The mean of `x` (B, *sides, C) over the part inside the map of the square or cube of `size` around each pixel.
 
     An even window reaches one pixel further down and right than up and left. Time grows in proportion to `size`.
     """
 
     def pool(x: Tensor) -> Tensor:
-        for shape in ((size, 1), (1, size)):
-            x = ops.average_pool(x, shape, strides=1, padding="same", data_format="channels_last")
-        return x
+        shape = ops.shape(x)
+        # Pooling in two dimensions serves for any number, and is the only kind that LiteRT has.
+        for axis in range(1, len(shape) - 1):
+            rows = min(axis, len(shape) - 3)  # The last axis is pooled as columns, which is quicker.
+            x = ops.reshape(x, (math.prod(shape[:rows]), shape[rows], math.prod(shape[rows + 1 : -1]), shape[-1]))
+            window = (size, 1) if axis == rows else (1, size)
+            x = ops.average_pool(x, window, strides=1, padding="same", data_format="channels_last")
+        return ops.reshape(x, shape)
 
     @ops.custom_gradient
     def centered_pool(x: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
         # A centred window sum is its own transpose, and pooling is quicker than pooling's gradient.
         def gradient(g: Tensor) -> Tensor:
-            _, height, width, _ = ops.shape(g)
-            areas = ops.cast(ops.expand_dims(ops.outer(_inside(height, size), _inside(width, size)), -1), g.dtype)
+            areas = ops.cast(box_sizes([_inside(side, size) for side in ops.shape(g)[1:-1]]), g.dtype)
             return pool(ops.convert_to_tensor(g) / areas) * areas
 
         return pool(x), gradient
@@ -39,7 +44,7 @@ def window_mean(x: Tensor, size: int) -> Tensor:
 
 
 def full_window_mean(x: Tensor, size: int) -> Tensor:
-    """Like `window_mean`, but a pixel near the border takes the nearest window that lies wholly inside the image.
+    """Like `window_mean` on images, but a pixel near the border takes the nearest window that lies wholly inside.
 
     A window longer than an axis is that whole axis. Time does not depend on `size`.
     """

@@ -1,4 +1,3 @@
-import itertools
 import subprocess
 import sys
 
@@ -15,7 +14,8 @@ from keras_condnets.layers.conditional_normalization import ConditionalNormaliza
 
 on_tensorflow = pytest.mark.skipif(keras.backend.backend() != "tensorflow", reason="needs the TensorFlow backend")
 
-# Settings, and the shape of the condition, for features of (3, 6, 10, 8).
+# Settings, and the shape of the condition, for features of (3, 6, 10, 8) or of the shape that "features" gives.
+VOLUME = {"features": (2, 5, 6, 8, 8)}
 VARIANTS = {
     "batch": ({"kind": "batch"}, None),
     "batch-vector": ({"kind": "batch"}, (3, 2)),
@@ -27,6 +27,9 @@ VARIANTS = {
     "window": ({"groups": 4, "window": 3, "cell": 2}, None),
     "window-ragged-map": ({"groups": 2, "window": 3, "cell": 4}, (3, 2, 3, 2)),
     "window-of-pixels-coarse-map": ({"groups": 2, "window": 5}, (3, 3, 2, 2)),
+    "volume-batch-ragged-map": ({**VOLUME, "kind": "batch", "cell": 3}, (2, 2, 2, 3, 2)),
+    "volume-group-coarse-map": ({**VOLUME, "groups": 2}, (2, 1, 3, 2, 2)),
+    "volume-window-vector": ({**VOLUME, "groups": 2, "window": 3, "cell": 2}, (2, 2)),
 }
 variants = pytest.mark.parametrize(("settings", "condition_shape"), VARIANTS.values(), ids=VARIANTS)
 
@@ -52,7 +55,8 @@ def trained(x, z=None, **settings):
 
 
 def example(settings, condition_shape):
-    x, z = noise(3, 6, 10, 8), condition_shape and noise(*condition_shape)
+    settings = dict(settings)
+    x, z = noise(*settings.pop("features", (3, 6, 10, 8))), condition_shape and noise(*condition_shape)
     return trained(x, z, **settings), x, z
 
 
@@ -60,25 +64,23 @@ def oracle(layer, x, z=None):
     """The definition in training mode, pixel by pixel, in float64."""
     x = x.astype("float64")
     weights = {w.name: w.numpy().astype("float64") for w in layer.weights}
-    batch, height, width, channels = x.shape
+    batch, *sides, channels = x.shape
     y = np.empty_like(x)
-    for i, j in itertools.product(range(height), range(width)):
+    for pixel in np.ndindex(*sides):
         if layer.kind == "none":
             mean, variance = 0, 1 - layer.epsilon
         elif layer.kind == "batch":
-            mean, variance = x.mean((0, 1, 2)), x.var((0, 1, 2))
+            mean, variance = (f(x.reshape(-1, channels), 0) for f in (np.mean, np.var))
         else:
-            cell, reach = layer.cell or 1, layer.window // 2 if layer.window else max(height, width)
-            rows, columns = (np.abs(np.arange(n) // cell - at // cell) <= reach for n, at in ((height, i), (width, j)))
-            grouped = x[:, rows][:, :, columns].reshape(batch, -1, layer.groups, channels // layer.groups)
+            cell, reach = layer.cell or 1, layer.window // 2 if layer.window else max(sides)
+            near = (np.abs(np.arange(n) // cell - at // cell) <= reach for n, at in zip(sides, pixel, strict=True))
+            grouped = x[:, *np.ix_(*near)].reshape(batch, -1, layer.groups, channels // layer.groups)
             mean, variance = (f(grouped, (1, 3)).repeat(channels // layer.groups, 1) for f in (np.mean, np.var))
         scale, shift = weights.get("gamma", 1), weights.get("beta", 0)
         if z is not None:
-            here = z
-            if z.ndim == 4:
-                here = z[:, i // (layer.cell or height // z.shape[1]), j // (layer.cell or width // z.shape[2])]
+            here = z if z.ndim == 2 else z[:, *np.array(pixel) // (layer.cell or np.array(sides) // z.shape[1:-1])]
             scale, shift = scale + here @ weights["scale_kernel"], shift + here @ weights["shift_kernel"]
-        y[:, i, j] = (x[:, i, j] - mean) / np.sqrt(variance + layer.epsilon) * scale + shift
+        y[:, *pixel] = (x[:, *pixel] - mean) / np.sqrt(variance + layer.epsilon) * scale + shift
     return y
 
 
@@ -136,7 +138,7 @@ def test_gradients_match_finite_differences_of_the_definition(settings, conditio
         assert_allclose(np.sum(np.array(gradient) * step), expected, rtol=2e-4)
 
 
-@pytest.mark.parametrize("shape", [(5, 12), (3, 5, 7, 12)])
+@pytest.mark.parametrize("shape", [(5, 12), (3, 5, 7, 12), (3, 2, 5, 7, 12)])
 @pytest.mark.parametrize("kind", ["batch", "group"])
 def test_fresh_layer_with_copied_weights_is_the_keras_layer(kind, shape):
     x, z = 2 + 3 * noise(*shape), noise(shape[0], 4)
@@ -340,7 +342,9 @@ def test_synchronized_replicas_give_one_devices_statistics_and_gradients():
         ({"kind": "batch", "window": 3}, [(2, 4, 4, 8)], "need kind='group'"),
         ({"epsilon": 0}, [(2, 8)], "`epsilon` must be positive"),
         ({"momentum": 2}, [(2, 8)], "`momentum` must be a finite number between 0 and 1"),
-        ({}, [(2, 4, 4, 4, 8)], "The features must be"),
+        ({}, [(2, 4, 4, 4, 4, 8)], "The features must be"),
+        ({}, [(2, 4, 4, 4, 8), (2, 4, 4, 3)], "as many axes as the features"),
+        ({"cell": 2}, [(2, 4, 4, 4, 8), (2, 2, 2, 3, 3)], "one entry for each cell of 2 x 2 x 2"),
         ({}, [(2, 8), (2,)], "The condition must be"),
         ({"window": 3}, [(2, 8)], "needs features with height and width"),
         ({}, [(2, 8), (2, 1, 1, 3)], "needs features with height and width"),
@@ -353,7 +357,7 @@ def test_mistakes_are_named(settings, shapes, message):
         ConditionalNormalization(**settings)(pack(*(noise(*shape) for shape in shapes)))
 
 
-@pytest.mark.parametrize("shape", [(2, 6), (2, 5, 6), (2, 3, 4, 6)])
+@pytest.mark.parametrize("shape", [(2, 6), (2, 5, 6), (2, 3, 4, 6), (2, 3, 4, 5, 6)])
 def test_layer_statistics_of_vectors_tokens_and_maps(shape):
     rng = np.random.default_rng(0)
     x, z = rng.normal(3, 2, shape).astype("float32"), rng.normal(size=(2, 4)).astype("float32")

@@ -135,10 +135,23 @@ def test_bad_argument_is_named(bad):
         NeighborhoodSimilarity(**{"size": 5, **bad})
 
 
-@pytest.mark.parametrize("shape", [(8, 8), (8, 8, None), (4, 8, 8, 3)])
-def test_input_must_be_images_with_known_channels(shape):
+@pytest.mark.parametrize("shape", [(8, 8), (8, 8, None), (4, 8, 8, None), (2, 4, 8, 8, 3)])
+def test_input_must_be_images_or_volumes_with_known_channels(shape):
     with pytest.raises(InputError, match="batch, height, width, channels"):
         NeighborhoodSimilarity(3)(keras.Input(shape))
+
+
+@pytest.mark.parametrize(("size", "window"), [(3, None), (5, 4)])
+def test_in_a_volume_the_neighborhood_is_a_cube(size, window):
+    x, layer = features((2, 9, 8, 7, 4)), NeighborhoodSimilarity(size, centering_window=window)
+    assert layer(keras.Input(x.shape[1:])).shape == (None, 9, 8, 7, size**3 - 1)
+    np.testing.assert_allclose(layer(x), oracle.similarity(x, size, centering_window=window), atol=1e-4)
+    assert not np.any(layer(np.full_like(x, 254.7)))
+
+
+def test_a_cube_may_have_no_more_neighbours_than_the_largest_square():
+    with pytest.raises(InputError, match=r"from 3 to 21\. Received: size=23"):
+        NeighborhoodSimilarity(23)(keras.Input((8, 8, 8, 3)))
 
 
 @pytest.mark.parametrize(("sides", "size"), [((6, 7), 5), ((None, None), 3), ((None, None), 5)])

@@ -1,4 +1,4 @@
-"""Neighborhood similarity written from its definition, in NumPy and float64."""
+"""Neighborhood similarity written from its definition, in NumPy and float64, for a grid of any dimension."""
 
 import itertools
 
@@ -7,21 +7,27 @@ import numpy as np
 
 def centred(x, window=None):
     x = np.asarray(x, "float64")
+    axes = tuple(range(1, x.ndim - 1))
     if window is None:
-        return x - x.mean((1, 2), keepdims=True)
+        return x - x.mean(axes, keepdims=True)
     before, after = (window - 1) // 2, window // 2
     mean = np.empty_like(x)
-    for i, j in np.ndindex(x.shape[1:3]):
-        mean[:, i, j] = x[:, max(i - before, 0) : i + after + 1, max(j - before, 0) : j + after + 1].mean((1, 2))
+    for pixel in np.ndindex(x.shape[1:-1]):
+        mean[:, *pixel] = x[:, *(slice(max(i - before, 0), i + after + 1) for i in pixel)].mean(axes)
     return x - mean
+
+
+def part(corner, u):
+    """The index of a map of `u`'s size that starts at `corner`."""
+    return np.s_[:, *(slice(i, i + side) for i, side in zip(corner, u.shape[1:-1], strict=True))]
 
 
 def neighbourhoods(u, size, include_center):
     """`u` with a margin of zeros, and for each offset the index of every pixel's neighbour in that."""
-    radius, (height, width) = size // 2, u.shape[1:3]
-    corners = [v for v in itertools.product(range(size), repeat=2) if include_center or v != (radius, radius)]
-    padded = np.pad(u, [(0, 0), (radius, radius), (radius, radius), (0, 0)])
-    return padded, [np.s_[:, i : i + height, j : j + width] for i, j in corners]
+    radius, dimensions = size // 2, u.ndim - 2
+    corners = [v for v in itertools.product(range(size), repeat=dimensions) if include_center or set(v) != {radius}]
+    padded = np.pad(u, [(0, 0), *[(radius, radius)] * dimensions, (0, 0)])
+    return padded, [part(corner, u) for corner in corners]
 
 
 def neighbour_products(u, size, include_center):
@@ -32,7 +38,7 @@ def neighbour_products(u, size, include_center):
 def neighbour_products_gradient(u, g, size, include_center):
     """The product rule, one offset at a time: each factor gets the other, times `g`."""
     padded, neighbours = neighbourhoods(u, size, include_center)
-    d, inside = np.zeros_like(padded), np.s_[:, size // 2 : -(size // 2), size // 2 : -(size // 2)]
+    d, inside = np.zeros_like(padded), part([size // 2] * (u.ndim - 2), u)
     for v, neighbour in enumerate(neighbours):
         d[inside] += g[..., [v]] * padded[neighbour]
         d[neighbour] += g[..., [v]] * u

@@ -17,7 +17,7 @@ def normal(shape, seed=0):
 
 def check_products(run, shape, size, include_center):
     """`run(u, g)` gives the products of `u`, and the gradient at `u` when `g` arrives at them."""
-    u, g = normal(shape), normal((*shape[:3], size**2 - (not include_center)), seed=1)
+    u, g = normal(shape), normal((*shape[:-1], size ** len(shape[1:-1]) - (not include_center)), seed=1)
     y, d = run(tf.constant(u), tf.constant(g))
     np.testing.assert_allclose(y, oracle.neighbour_products(u, size, include_center), atol=1e-11)
     np.testing.assert_allclose(d, oracle.neighbour_products_gradient(u, g, size, include_center), atol=1e-11)
@@ -35,6 +35,30 @@ def both_ways(products, size, include_center):
 @given(shape=shapes, size=sizes, include_center=st.booleans())
 def test_every_method_gives_the_products_and_their_gradient(products, shape, size, include_center):
     check_products(both_ways(products, size, include_center), shape, size, include_center)
+
+
+@pytest.mark.parametrize("products", [pair_products, shift_products, tile_products])
+@pytest.mark.parametrize(
+    ("shape", "size", "include_center"),
+    [
+        ((3, 13, 5), 5, False),
+        ((2, 4, 5, 7, 3), 3, False),
+        ((1, 7, 3, 6, 17), 5, True),
+        ((3, 1, 9, 2, 9), 5, False),
+        ((2, 6, 1, 1, 2), 3, True),
+        ((2, 3, 2, 4, 5, 4), 3, False),
+    ],
+)
+def test_every_method_takes_a_grid_of_any_dimension(products, shape, size, include_center):
+    check_products(both_ways(products, size, include_center), shape, size, include_center)
+
+
+@pytest.mark.parametrize("products", [shift_products, tile_products])
+def test_one_graph_takes_any_volume_and_its_bands_may_cut_through_slices(products):
+    signature = [tf.TensorSpec((None, None, None, None, depth), "float64") for depth in (9, 26)]
+    graph = tf.function(both_ways(products, 3, False), input_signature=signature, autograph=False)
+    for shape in [(2, 9, 7, 5), (1, 1, 1, 1), (3, 2, 11, 4), (1, 12, 1, 7), (0, 3, 3, 3)]:
+        check_products(graph, (*shape, 9), 3, False)
 
 
 @pytest.mark.parametrize("numbers", [1, 20_000, 50_000])
@@ -57,9 +81,11 @@ def test_one_graph_takes_any_batch_and_image_size(products, size, channels, xla)
 
 @pytest.mark.parametrize("window", [None, 3, 4])
 @pytest.mark.parametrize("epsilon", [1e-6, 0.5])
-@pytest.mark.parametrize(("shape", "size"), [((2, 4, 5, 3), 5), ((1, 9, 8, 2), 3), ((1, 11, 10, 7), 5)])
+@pytest.mark.parametrize(
+    ("shape", "size"), [((2, 4, 5, 3), 5), ((1, 9, 8, 2), 3), ((1, 11, 10, 7), 5), ((2, 4, 5, 6, 33), 3)]
+)
 def test_gradient_matches_finite_differences(shape, size, epsilon, window):
-    x, g = normal(shape), normal((*shape[:3], size**2), seed=1)
+    x, g = normal(shape), normal((*shape[:-1], size ** len(shape[1:-1])), seed=1)
     with tf.GradientTape() as tape:
         tape.watch(tensor := tf.constant(x))
         y = neighborhood_similarity(tensor, size, True, window, epsilon)
