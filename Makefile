@@ -20,8 +20,8 @@ test-slow: .venv/.installed-dev
 # The kernels, layers and models on Keras's JAX backend, where TensorFlow is not installed.
 test-jax: .venv-jax/.installed
 	KERAS_BACKEND=jax .venv-jax/bin/pytest tests/test_jax_backend.py tests/ops/test_windows.py \
-		tests/layers/test_conditional_normalization.py tests/models/test_factories.py \
-		-k "jax_backend or gradient or precision_is or (trains and (cifar_net or unet-both))"
+		tests/layers/test_conditional_normalization.py tests/models/test_factories.py tests/models/test_conv3d.py \
+		-k "jax_backend or conv3d or gradient or precision_is or (trains and (cifar_net or unet-both))"
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .
