@@ -12,13 +12,14 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from keras_condnets.data.columns import as_domains, as_metadata, find_column, text_key
-from keras_condnets.data.images.intensity import find_sensors
+from keras_condnets.data.images.intensity import adapt_channels, check_channels, find_sensors
 from keras_condnets.data.images.regions import Window, window_of
-from keras_condnets.data.images.source import ImageSource
+from keras_condnets.data.images.source import ImageSource, from_pixels
 from keras_condnets.data.options import DataOptions
 from keras_condnets.errors import InputError, unknown
-from keras_condnets.layers.described import TaskName
+from keras_condnets.layers.described import Description, TaskName
 from keras_condnets.layers.sensor import Sensor
+from keras_condnets.layers.slicing import Slicing
 from keras_condnets.types import Array
 
 
@@ -90,6 +91,8 @@ class Dataset:
     _positions: Array = field(repr=False)  # Of each row, in the three above.
     sensors: tuple[Sensor, ...] = field(default=(), repr=False)
     """The ranges that its images of more than 8 bits share."""
+    slicing: Slicing | None = field(default=None, repr=False)
+    """How its examples are cut, if they are volumes."""
 
     def __len__(self) -> int:
         return len(self._positions)
@@ -123,6 +126,35 @@ class Dataset:
         for i in range(len(self)):
             with self.open(i) as image:
                 yield image
+
+    def slices(self, i: int) -> Iterator[ImageSource]:
+        """The image of example `i` or, of a volume, each slice."""
+        with self.open(i) as image:
+            yield image
+
+    @property
+    def depths(self) -> Array:
+        """How many `slices` each example has."""
+        return np.ones(len(self), int)
+
+    def notes(self) -> list[str]:
+        """What was assumed in reading the examples, in sentences."""
+        return []
+
+    def read_as(self, description: Description) -> Self:
+        """The same examples, scaled and sliced as the training data of this model was."""
+        return self.with_sensors(description.sensors)
+
+    def with_channels(self, channels: int) -> Self:
+        """The same examples, with grey as RGB or RGB as grey."""
+        check_channels(self.channels, channels)
+
+        @contextmanager
+        def converted(position: int, sensors: tuple[Sensor, ...]) -> Iterator[ImageSource]:
+            with self._images.open(position, sensors) as image:
+                yield from_pixels(adapt_channels(image.read(), channels), image.pixel_size, image.valid())
+
+        return replace(self, _images=replace(self._images, open=converted, channels=channels))
 
     def with_sensors(self, sensors: tuple[Sensor, ...]) -> Self:
         """The same examples, scaled as a model with these `sensors` has them scaled."""

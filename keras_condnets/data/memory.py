@@ -5,8 +5,7 @@ import os
 import reprlib
 import tempfile
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self, TypeAlias
@@ -17,8 +16,6 @@ import tensorflow as tf
 
 from keras_condnets.data.columns import assign_roles, column_key
 from keras_condnets.data.dataset import Dataset, Targets
-from keras_condnets.data.images.intensity import adapt_channels, check_channels
-from keras_condnets.data.images.source import ImageSource, from_pixels
 from keras_condnets.data.listing import Listing, Problems
 from keras_condnets.data.loading import load
 from keras_condnets.data.options import DataOptions
@@ -26,7 +23,6 @@ from keras_condnets.data.readers.arrays import list_arrays
 from keras_condnets.data.readers.manifest import list_manifest
 from keras_condnets.data.targets.labels import class_indices
 from keras_condnets.errors import InputError
-from keras_condnets.layers.sensor import Sensor
 from keras_condnets.types import Array, PathLike
 
 SCHEME = "memory://"
@@ -130,7 +126,7 @@ def as_dataset(
     dataset = _with_options(held, options)
     if class_names and tuple(class_names) != dataset.class_names:
         dataset = _with_classes(dataset, tuple(class_names))
-    return dataset if channels in (None, dataset.channels) else _with_channels(dataset, channels or 0)
+    return dataset if channels in (None, dataset.channels) else dataset.with_channels(channels or 0)
 
 
 def _named(data: Any) -> dict[str, Any]:
@@ -261,14 +257,3 @@ def _with_classes(dataset: Dataset, names: tuple[str, ...]) -> Dataset:
         return replace(dataset, _targets=Targets(lambda i: int(labels[i]), names, labels, labels))
     lookup = np.append(indices, np.arange(len(indices), 256)).astype(np.uint8)
     return replace(dataset, _targets=replace(targets, read=lambda i: lookup[targets.read(i)], class_names=names))
-
-
-def _with_channels(dataset: Dataset, channels: int) -> Dataset:
-    check_channels(dataset.channels, channels)
-
-    @contextmanager
-    def converted(position: int, sensors: tuple[Sensor, ...]) -> Iterator[ImageSource]:
-        with dataset._images.open(position, sensors) as image:
-            yield from_pixels(adapt_channels(image.read(), channels), image.pixel_size, image.valid())
-
-    return replace(dataset, _images=replace(dataset._images, open=converted, channels=channels))

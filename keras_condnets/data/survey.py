@@ -14,6 +14,7 @@ from keras_condnets.data.images.geo import Footprint, Georeference
 from keras_condnets.data.images.intensity import MAX_CHANNELS, Extent, adapt_channels, check_channels
 from keras_condnets.data.images.source import ImageSource, ReadOptions, from_pixels, open_stored
 from keras_condnets.data.images.stored import ArrayImage, StoredImage
+from keras_condnets.data.images.volume import Slice, Volume
 from keras_condnets.data.listing import Listing
 from keras_condnets.data.options import DataOptions
 from keras_condnets.errors import InputError, naming
@@ -95,7 +96,16 @@ class _Opener:
 
 def identity_of(source: ImageSource) -> int:
     """The digest by which a dataset knows this image, whatever options it is read with."""
+    if isinstance(source.stored, Slice):
+        return volume_identity(source.stored.slices.volume)
     return digest(_content(source, source.scaled(source.stored.require_whole(), source.lossless_range())))
+
+
+def volume_identity(volume: Volume) -> int:
+    """Whether each voxel is brighter than the next does not depend on any type, scale or order in the file."""
+    sample = volume.sample
+    rising = sample[1:] > sample[:-1], sample[:, 1:] > sample[:, :-1]
+    return digest(*rising) if rising[1].any() else digest(volume.voxels)
 
 
 def _content(source: ImageSource, lossless: Array) -> Array:
@@ -154,16 +164,19 @@ def survey_images(listing: Listing, options: DataOptions, channels: int | None) 
         has_nodata=column("has_nodata", bool),
         extents=np.fromiter((one.extent for one in facts), object)[index],
         georeferences=column("georeference", object),
-        groups=_stated_groups([one.groups for one in facts], index),
+        groups=stated_groups([one.groups for one in facts], index),
         footprints=np.array([one.footprint or unplaced for one in facts])[index],
     )
 
 
-def _stated_groups(stated: list[tuple[str, ...]], index: Array) -> Array:
-    """The widest unit that tells images apart, or "" for each. Anonymisers often give every patient the same id."""
-    for units in zip_longest(*stated, fillvalue=""):
-        if len(set(units) - {""}) > 1:
-            return np.asarray(np.array(units, object)[index])
+def stated_groups(stated: list[tuple[str, ...]], index: Array) -> Array:
+    """The widest unit that tells images apart, or "" for each. Anonymisers often give every patient the same id.
+
+    Units are numbered, so that no patient's id can reach a message, a report or a model's metadata.
+    """
+    for kind, units in zip(("patient", "study"), zip_longest(*stated, fillvalue=""), strict=False):
+        if len(names := {unit: f"{kind} #{i}" for i, unit in enumerate(dict.fromkeys(filter(None, units)), 1)}) > 1:
+            return np.asarray(np.array([names.get(unit, "") for unit in units], object)[index])
     return np.full(len(index), "", object)
 
 

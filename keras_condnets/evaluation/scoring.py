@@ -12,9 +12,11 @@ from rich.progress import track
 from keras_condnets.data import Dataset, ImageSource
 from keras_condnets.data.columns import candidates
 from keras_condnets.data.leakage import connect, group_codes, same_code
+from keras_condnets.data.volumes import VolumeDataset
 from keras_condnets.inference import Predictor
 from keras_condnets.tasks.task import Tally, Task, rows_of, stack
-from keras_condnets.types import Array, Size
+from keras_condnets.tasks.volume_scores import volume_stats
+from keras_condnets.types import Array
 from keras_condnets.zoo.cards import Scores
 
 Interval: TypeAlias = list[float] | None
@@ -34,17 +36,29 @@ def dataset_stats(
     images: Iterable[ImageSource | tuple[Array, float | None]] | None = None,
 ) -> Tally:
     """Per-example statistics, stacked in the dataset's order. `images`, with pixel sizes, replace its own."""
-    table = dataset.table
-    if images is None:
-        images = dataset.with_sensors(predictor.task.description.sensors).sources()
-    outputs: Iterable[tuple[Array, Size]] = zip(
-        predictor.probabilities(images), zip(table["height"], table["width"], strict=True), strict=True
-    )
+    task, dataset = predictor.task, dataset.read_as(predictor.task.description)
+    stats: Iterable[Tally]
+    if images is None and isinstance(dataset, VolumeDataset):
+        stats = (_whole_volume(predictor, dataset, i) for i in range(len(dataset)))
+    else:
+        outputs = predictor.probabilities(dataset.sources() if images is None else images)
+        examples = enumerate(zip(outputs, dataset.table["height"], dataset.table["width"], strict=True))
+        stats = (
+            task.example_stats(output, dataset.target(i), (height, width)) for i, (output, height, width) in examples
+        )
     if progress and sys.stderr.isatty():
-        outputs = track(outputs, "Scoring", len(dataset), console=Console(stderr=True), transient=True)
-    return stack(
-        [predictor.task.example_stats(output, dataset.target(i), size) for i, (output, size) in enumerate(outputs)]
-    )
+        stats = track(stats, "Scoring", len(dataset), console=Console(stderr=True), transient=True)
+    return stack(list(stats))
+
+
+def _whole_volume(predictor: Predictor, dataset: VolumeDataset, i: int) -> Tally:
+    """A mask is scored on the volume's own grid, and a label by the mean of the slices' probabilities."""
+    task, outputs = predictor.task, predictor.probabilities(dataset.slices(i))
+    if not task.dense:
+        return task.example_stats(np.mean(list(outputs), axis=0), dataset.target(i), (1, 1))
+    masks = dataset.masks(i)
+    pairs = zip(outputs, dataset.scored(len(masks)), strict=True)
+    return volume_stats(stack([task.example_stats(output, masks[k], masks[k].shape) for output, k in pairs]))
 
 
 def scores_by_domain(task: Task, stats: Tally, domains: Sequence[str]) -> dict[str, Scores]:

@@ -4,15 +4,17 @@ import functools
 import math
 from collections.abc import Callable, Generator
 from contextlib import closing
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import keras
 import numpy as np
 import tensorflow as tf
 
 from keras_condnets import models
-from keras_condnets.data import Dataset
+from keras_condnets.data import Dataset, ImageSource
 from keras_condnets.data.images.regions import fill_nodata, has_nodata
+from keras_condnets.data.images.volume import labelled_areas
+from keras_condnets.data.volumes import VolumeDataset
 from keras_condnets.inference.predictor import working_image
 from keras_condnets.layers import AuxiliaryNetwork
 from keras_condnets.runtime import prefetch
@@ -30,12 +32,17 @@ from keras_condnets.training.augment import (
 from keras_condnets.training.defaults import crops_per_example, working_sizes
 from keras_condnets.training.metadata_trainer import encode_metadata
 from keras_condnets.training.plan import Plan
-from keras_condnets.types import Array, Tensor
+from keras_condnets.types import Array, Size, Tensor
 
 MEMORY = 4 * 2**30
 """Bytes of decoded examples to keep."""
 MOST_OVERSAMPLING = 10
 """A class's examples are drawn at most this many times as often as the largest one's, or they are learnt by heart."""
+ON_LABEL = 1 / 3
+"""The share of a volume's crops that are made to hold a labelled voxel, since an organ may lie in few of its slices."""
+
+Example: TypeAlias = Callable[[Array], tuple[Array, Array, Array]]
+"""Given four random fractions: an image at working scale, its encoded target, and where in them to crop."""
 
 
 class Sampler:
@@ -59,11 +66,13 @@ class Sampler:
         labelled: bool = True,
         memory: int = MEMORY,
     ) -> None:
-        self.dataset = dataset.with_sensors(task.description.sensors)
+        self.dataset = dataset = dataset.read_as(task.description)
         self.task, self.side, self.labelled = task, side, labelled
         self.batch_size, self.steps_per_epoch, self.seed = batch_size, steps_per_epoch, seed
         self._sizes = working_sizes(dataset, task)
         self._pool_shares = np.prod(self._sizes, axis=1) * (4 * (dataset.channels + 1) / memory)
+        if isinstance(dataset, VolumeDataset):
+            self._pool_shares = dataset.decoded_bytes / memory
         crops = crops_per_example(self._sizes, task)
         _, domains = np.unique(dataset.table["domain"].to_numpy(str), return_inverse=True)
         self._weights = crops / np.bincount(domains, crops)[domains] ** balance_domains
@@ -78,8 +87,8 @@ class Sampler:
         """Images, encoded targets, their rows in the dataset, and where in its image each lies (x, y in 0..1)."""
         epoch, position = divmod(step, self.steps_per_epoch)
         rows = self._plan(epoch)[position]
-        places = np.random.default_rng((self.seed, 1, step)).random((len(rows), 2))
-        crops = [self._crop(*self.example(int(row)), place) for row, place in zip(rows, places, strict=True)]
+        draws = np.hstack([*np.random.default_rng((self.seed, 1, step)).random((2, len(rows), 2))])
+        crops = [self._crop(*self.example(int(row))(draw)) for row, draw in zip(rows, draws, strict=True)]
         images, targets, centres = (np.stack(part, dtype=np.float32) for part in zip(*crops, strict=True))
         return images, targets, rows, centres
 
@@ -92,10 +101,36 @@ class Sampler:
         pools = np.floor(np.cumsum(self._pool_shares[order]))[picks]
         return np.reshape(order[picks[np.lexsort((random.random(wanted), pools))]], (-1, self.batch_size))
 
-    def _read(self, row: int) -> tuple[Array, Array]:
+    def _read(self, row: int) -> Example:
+        if isinstance(self.dataset, VolumeDataset):
+            return self._read_volume(self.dataset, row)
         with self.dataset.open(row) as source:
-            image, size = working_image(self.task, source), source.size
-        target = self.task.encode(self.dataset.target(row), size, self._sizes[row]) if self.labelled else np.zeros(())
+            image, target = self._encoded(row, source, self.dataset.target(row) if self.labelled else None, source.size)
+        return lambda draw: (image, target, draw[:2])
+
+    def _read_volume(self, dataset: VolumeDataset, row: int) -> Example:
+        """The volume is kept as it was decoded, and only the slices that are drawn are scaled."""
+        slices, masks = dataset.cut(row), dataset.masks(row) if self.labelled and self.task.dense else None
+        label = dataset.target(row) if self.labelled and masks is None else None
+        holding = np.flatnonzero(labelled_areas(() if masks is None else masks))
+
+        def one_slice(draw: Array) -> tuple[Array, Array, Array]:
+            place, number = draw[:2], int(draw[2] * len(slices))
+            if masks is not None and len(holding) and draw[3] < ON_LABEL:
+                number = holding[int(draw[2] * len(holding))]
+                voxels = np.argwhere((masks[number] != 0) & (masks[number] != IGNORE))
+                voxel = voxels[int(draw[3] / ON_LABEL * len(voxels))] / slices.grid
+                # The crop that lies at the voxel's own share of the way holds it, and so do those a little off.
+                slack = np.minimum(self.side / np.array(self._sizes[row]), 1)
+                place = voxel + slack * (place - voxel)
+            source = dataset.source(row, slices, number)
+            return *self._encoded(row, source, label if masks is None else masks[number], slices.grid), place
+
+        return one_slice
+
+    def _encoded(self, row: int, source: ImageSource, truth: Any, size: Size) -> tuple[Array, Array]:
+        image = working_image(self.task, source)
+        target = self.task.encode(truth, size, self._sizes[row]) if self.labelled else np.zeros(())
         if self.labelled and has_nodata(image):
             target[np.isnan(image[..., 0])] = IGNORE
         return fill_nodata(image), target

@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from copy import copy
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
 from numbers import Integral, Real
 from pathlib import Path
 from typing import Any, Self
@@ -12,25 +12,29 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from keras_condnets.data.files import find_files
+from keras_condnets.data.files import find_files, is_hidden
 from keras_condnets.data.images.dicom import DICOM
 from keras_condnets.data.images.geo import Raster
 from keras_condnets.data.images.intensity import SOLID, Extent, adapt_channels, check_channels, rescale
+from keras_condnets.data.images.nifti import NIFTI_SUFFIXES, is_nifti, read_nifti
 from keras_condnets.data.images.picture import DEEP_PICTURE, PICTURE
 from keras_condnets.data.images.raster import JPEG_2000, RasterImage
 from keras_condnets.data.images.regions import Reader, Window, overlap, resampled, size_of, whole, window_of
+from keras_condnets.data.images.series import is_dicom, read_series
 from keras_condnets.data.images.slide import SLIDE
 from keras_condnets.data.images.stored import ArrayImage, Format, StoredImage
 from keras_condnets.data.images.tiff import TIFF
+from keras_condnets.data.images.volume import Slice, Slices, Volume
 from keras_condnets.errors import InputError, as_path, naming, require_count, require_type
 from keras_condnets.layers import Description
 from keras_condnets.layers.described import MOST_CHANNELS
 from keras_condnets.layers.sensor import Sensor, ValueRange
+from keras_condnets.layers.slicing import Modality, Slicing, as_slicing
 from keras_condnets.types import Array, PathLike, Size
 
 FORMATS = (DICOM, SLIDE, TIFF, JPEG_2000, DEEP_PICTURE, PICTURE)
 """The first that recognises a file reads it."""
-IMAGE_SUFFIXES = frozenset(suffix for kind in FORMATS for suffix in kind.suffixes)
+IMAGE_SUFFIXES = frozenset(suffix for kind in FORMATS for suffix in kind.suffixes) | {*NIFTI_SUFFIXES}
 MAX_PIXELS = 10**11
 SURVEYED_PIXELS = 2**22
 """The range of a larger image is found from evenly spaced strips with this many pixels in all."""
@@ -48,6 +52,8 @@ class ReadOptions:
         trained_range: The `value_range` that a model was trained with. It refuses images that are scaled already.
         sensors: The ranges of a model's or a dataset's images. An image takes the first that it fits, or else its own.
         raw_values: Whether the model was fitted on stored values, so that its sensors come before a declared depth.
+        slicing: How a model's training volumes were cut.
+        modality: Of a volume, "ct" or "mri". It overrides the model's, and what the values tell.
     """
 
     channels: int | None = None
@@ -57,8 +63,12 @@ class ReadOptions:
     trained_range: ValueRange | None = None
     sensors: tuple[Sensor, ...] = ()
     raw_values: bool = False
+    slicing: Slicing | None = None
+    modality: Modality | None = None
 
     def __post_init__(self) -> None:
+        if self.modality is not None and (checked := as_slicing({"modality": self.modality})):
+            object.__setattr__(self, "modality", checked.modality)
         if self.channels is not None:
             require_count("channels", self.channels, MOST_CHANNELS)
         bands, given = self.bands, self.value_range
@@ -78,9 +88,15 @@ class ReadOptions:
             "bands": description.bands,
             "trained_range": description.value_range,
             "sensors": description.sensors,
+            "slicing": description.slicing,
         }
         trained["raw_values"] = description.input_range is not None
         return cls(channels, **trained | {key: value for key, value in given.items() if value is not None})
+
+    def cut(self, volume: Volume) -> Slices:
+        slicing = self.slicing or Slicing()
+        slicing = replace(slicing, modality=self.modality or slicing.modality)
+        return Slices(volume, slicing, self.bands, self.value_range or self.trained_range)
 
 
 def _holds(values: Any, kind: type) -> bool:
@@ -96,7 +112,12 @@ class ImageSource:
     """
 
     def __init__(self, stored: StoredImage, options: ReadOptions | None = None) -> None:
-        self.stored, self.options = stored, (options := options or ReadOptions())
+        options = options or ReadOptions()
+        if isinstance(stored, Slice):
+            options = replace(options, bands=None, value_range=(0, 255))
+        elif options.slicing and options.slicing.context:
+            raise InputError("The model looks at neighbouring slices, so it needs a NIfTI file or a DICOM series.")
+        self.stored, self.options = stored, options
         self.size, self.georeference, self.profile = stored.size, stored.georeference, stored.profile
         if self.size[0] * self.size[1] > MAX_PIXELS:
             raise InputError(f"It has {self.size[1]:,} x {self.size[0]:,} pixels, and the limit is {MAX_PIXELS:,}.")
@@ -132,12 +153,11 @@ class ImageSource:
         """Of its values, if they have more than 8 bits and are not indices into a palette."""
         if self.stored.dtype in (np.uint8, bool) or self._palette is not None:
             return None
-        extent: Extent | None
         if self.stored.part_of:
             image, memo = self.stored.part_of
             if (key := tuple(self._bands)) not in memo:
                 memo[key] = ImageSource(image, self.options).extent
-            extent = memo[key]
+            extent: Extent | None = memo[key]
             return extent
         if batch := self.stored.batch:
             if (key := tuple(self._bands)) not in batch.memo:
@@ -146,8 +166,8 @@ class ImageSource:
                 batch.memo[key] = tall.extent and tall.extent._replace(
                     dimmest=float(highs[highs > 0].min(initial=highs.max()))
                 )
-            extent = batch.memo[key]
-            return extent
+            pooled: Extent = batch.memo[key]
+            return pooled
         parts = [self._samples(window) for window in surveyed_strips(self.size)]
         masks = [np.broadcast_to(True if measured is None else measured, x.shape) for x, measured in parts]
         return Extent.of(np.concatenate([samples for samples, _ in parts]), np.concatenate(masks))
@@ -296,20 +316,64 @@ def format_of(path: Path) -> Format:
 @contextmanager
 def open_stored(path: PathLike, page: int | None = None) -> Iterator[StoredImage]:
     """A file's image, or one zero-based `page` of a stack. The caller adds the file's name to errors."""
-    kind = format_of(location := as_path("path", path))
+    if is_nifti(location := as_path("path", path)):
+        raise InputError("Expected an image. Received a volume, which goes only with other volumes.")
+    kind = format_of(location)
     pages = kind.pages(location)
     if page is None and pages > 1:
         raise InputError(f"Expected one image. Received a stack of {pages} pages. Save each page as a file.")
-    if page is not None and not (isinstance(page, Integral) and 0 <= page < pages):
-        raise InputError(f"Expected a page from 0 to {pages - 1}. Received: {page!r}")
-    with kind.open(location, page or 0) as stored:
+    with kind.open(location, _one_of(pages, page or 0)) as stored:
         yield stored
+
+
+def _one_of(pages: int, page: int) -> int:
+    if not (isinstance(page, Integral) and 0 <= page < pages):
+        raise InputError(f"Expected a page from 0 to {pages - 1}. Received: {page!r}")
+    return page
+
+
+def read_volume(path: PathLike) -> Volume:
+    """A NIfTI file, a folder with one DICOM series, or a multi-frame DICOM file.
+
+    >>> volume = read_volume("liver.nii.gz")
+    >>> volume.stored.shape, volume.modality
+    ((512, 512, 75, 1), 'ct')
+    """
+    with naming(path):
+        if not (location := as_path("path", path)).is_dir():
+            return read_volume_files([location])
+        if not (files := sorted(file for file in location.iterdir() if not is_hidden(file.name) and is_dicom(file))):
+            raise InputError("Expected an image, or a folder with the files of a DICOM series. This folder has none.")
+        return read_volume_files(files)
+
+
+def read_volume_files(files: Sequence[Path]) -> Volume:
+    """`read_volume` for one NIfTI file, or the files of a series. The caller adds their name to errors."""
+    versions = ((status.st_ino, status.st_ctime_ns, status.st_size) for status in map(Path.stat, files))
+    return _decoded(tuple(file.absolute() for file in files), *versions)
+
+
+@lru_cache(maxsize=2)  # A volume and its mask, so that reading slice by slice decodes them once.
+def _decoded(files: tuple[Path, ...], *versions: object) -> Volume:
+    if not (is_nifti(files[0]) or is_dicom(files[0])):
+        raise InputError("Expected a volume: a NIfTI file or a DICOM series. Keep images in a dataset of their own.")
+    volume = read_nifti(files[0]) if is_nifti(files[0]) else read_series(files)
+    volume.stored.flags.writeable = False
+    return volume
 
 
 @contextmanager
 def open_image(path: PathLike, options: ReadOptions | None = None, page: int | None = None) -> Iterator[ImageSource]:
     """Open an image file of any size. Inside, a failure to read it is an `InputError` that starts with its name."""
     require_type("options", options, ReadOptions | None, "`ReadOptions`")
+    if is_nifti(location := as_path("path", path)) or location.is_dir():
+        volume = read_volume(path)
+        with naming(path):
+            slices = (options or ReadOptions()).cut(volume)
+            if page is None and len(slices) > 1:
+                raise InputError(f"Expected one image. Received a volume of {len(slices)} slices. `page` picks one.")
+            yield ImageSource(slices[_one_of(len(slices), page or 0)], options)
+        return
     with naming(path), open_stored(path, page) as stored:
         yield ImageSource(stored, options)
 
@@ -324,7 +388,7 @@ def read_image(
 ) -> Array:
     """An image file as upright HWC pixels in 0..255, without alpha: uint8, or float32 if it has more than 8 bits.
 
-    `page` picks an image of a TIFF stack, counted from 0. See `ReadOptions` for the other arguments.
+    `page` picks an image of a stack or a slice of a volume, counted from 0. See `ReadOptions` for the others.
 
     >>> read_image("scene.tif", bands=[4, 3, 2]).shape
     (650, 650, 3)
