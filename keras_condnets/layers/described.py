@@ -49,6 +49,7 @@ class Description:
         input_range: What the model's input takes for black and white, if stock `fit` taught it other than 0..255.
         frozen_statistics: Whether training ended with batch normalisation on its moving statistics. The weights then
             depend on those, so fine-tuning must keep them.
+        diameter: In pixels at working scale: that of a disc with the median area of the objects it was trained on.
         slicing: How volumes are cut into images, if the model was trained on volumes.
     """
 
@@ -69,6 +70,7 @@ class Description:
     input_range: ValueRange | None = None
     frozen_statistics: bool = field(default=False, repr=False)  # Predictions, and so fingerprints, ignore it.
     slicing: Slicing | None = None
+    diameter: float | None = None
 
     def __post_init__(self) -> None:
         store = partial(object.__setattr__, self)  # As plain, hashable values, from NumPy's types or JSON's lists.
@@ -77,6 +79,8 @@ class Description:
         store("class_names", as_class_names(self.class_names))
         store("threshold", _number("threshold", self.threshold, 0, 1))
         store("point_radius", _number("point_radius", self.point_radius, 0, LONGEST_SIDE))
+        if self.diameter is not None:
+            store("diameter", _number("diameter", self.diameter, 0, LONGEST_SIDE))
         if self.pixel_size is not None:
             store("pixel_size", _number("pixel_size", self.pixel_size, 1e-12, 1e6))
         for name in ("input_size", "image_size", "crop", "grid", "halo"):
