@@ -16,7 +16,7 @@ from keras_condnets.data.images.source import (
     read_image,
 )
 from keras_condnets.data.images.tiff import count_pages, open_raster
-from keras_condnets.data.listing import Listing, Problems
+from keras_condnets.data.listing import DataWarning, Listing, Problems
 from keras_condnets.data.loading import from_arrays, load, load_unlabelled
 from keras_condnets.data.memory import as_dataset
 from keras_condnets.data.options import DataOptions
@@ -29,6 +29,7 @@ __all__ = [
     "IGNORE",
     "Appearance",
     "DataOptions",
+    "DataWarning",
     "Dataset",
     "Georeference",
     "ImageSource",

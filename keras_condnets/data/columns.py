@@ -17,6 +17,7 @@ _SYNONYMS = {
     "label": "labels class class_name category",
     "mask": "masks mask_path mask_file segmentation",
     "points": "points_path points_file",
+    "instances": "instance_mask instance_masks",
     "fov": "fov_mask field_of_view",
     "domain": "site hospital centre center institution city scanner camera study",
     "split": "partition subset",

@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Collection, Iterable, Iterator
-from pathlib import Path
+from pathlib import Path, PurePath
 
 from keras_condnets.errors import InputError, naming
 from keras_condnets.types import PathLike
@@ -17,8 +17,18 @@ def is_hidden(name: str) -> bool:
     return bool(_HIDDEN.fullmatch(name))
 
 
-def find_files(folder: PathLike, suffixes: Collection[str]) -> list[Path]:
-    """The files under `folder` with one of the lower-case `suffixes`, sorted, without hidden files and folders."""
+def suffix_of(path: PurePath | str) -> str:
+    """In lower case. ".nii.gz" is one suffix."""
+    name = (path if isinstance(path, str) else path.name).lower()
+    return ".nii.gz" if name.endswith(".nii.gz") else os.path.splitext(name)[1]  # noqa: PTH122 (it is far quicker)
+
+
+def stem_of(path: PurePath) -> str:
+    return path.name[: len(path.name) - len(suffix_of(path))]
+
+
+def find_files(folder: PathLike, suffixes: Collection[str] | None = None) -> list[Path]:
+    """The files under `folder` with one of the lower-case `suffixes` or any, sorted, without hidden ones."""
     if not Path(folder).is_dir():
         raise InputError(f"{folder} is not a folder.")
 
@@ -35,7 +45,7 @@ def find_files(folder: PathLike, suffixes: Collection[str]) -> list[Path]:
                 continue
             if entry.is_dir():
                 yield from walk(path, ancestors | {real})
-            elif path.suffix.lower() in suffixes:
+            elif suffixes is None or suffix_of(entry.name) in suffixes or path.suffix.lower() in suffixes:
                 yield path
 
     return list(walk(Path(folder), frozenset()))

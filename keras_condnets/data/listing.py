@@ -3,6 +3,7 @@
 import os
 import re
 import sys
+import warnings
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -10,7 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 from unicodedata import normalize
 
 import numpy as np
@@ -29,19 +30,29 @@ from keras_condnets.data.columns import (
     text_key,
 )
 from keras_condnets.data.images.geo import parse_pixel_size
-from keras_condnets.data.images.stored import ArrayImage
+from keras_condnets.data.images.part import Part, PartImage
+from keras_condnets.data.images.stored import ArrayImage, StoredImage
 from keras_condnets.data.options import DataOptions
 from keras_condnets.errors import InputError, unknown
 from keras_condnets.types import Array
 
+if TYPE_CHECKING:
+    from keras_condnets.data.targets.annotations import Annotations
+
+WINDOW = "image_window"
+"""The column that says which window of its image a row is, if any row is one."""
 _SHOWN = 10
 T = TypeVar("T")
 _BATCH = 16
 _exists = os.path.exists  # `Path.exists` is several times slower, and raises on a name that no file could have.
 
 
-class Problems:
-    """Problems by kind. All are counted, and the first few of each kind get a message, so a million cost little.
+class DataWarning(UserWarning):
+    """Something in a dataset is left out, or is read in a way that the user may not expect."""
+
+
+class Findings:
+    """Findings by kind. All are counted, and the first few of each kind get a message, so a million cost little.
 
     Args:
         source: The manifest, folder or archive that the user named.
@@ -50,11 +61,13 @@ class Problems:
 
     def __init__(self, source: str, unit: str = "") -> None:
         self.source, self._unit = source, unit
+        self.aliases: dict[int, int] = {}
+        """For each row that is a window, the row of its image."""
         self._counts: Counter[str] = Counter()
         self._lines: defaultdict[str, list[str]] = defaultdict(list)
 
     def place(self, row: int) -> str:
-        return f"{self._unit} {row}" if self._unit else ""
+        return f"{self._unit} {self.aliases.get(row, row)}" if self._unit else ""
 
     def add(self, kind: str, message: str, row: int | None = None) -> None:
         """Note one problem. `kind` is the heading it is listed under, and says how to fix it if that is not plain."""
@@ -75,16 +88,36 @@ class Problems:
     def _in_row(self, message: str, row: int | None) -> str:
         return f"{self.place(row)}: {message}" if self._unit and row is not None else message
 
-    def check(self) -> None:
-        """Raise one `InputError` that lists what was noted, if anything was."""
-        if not (total := self._counts.total()):
-            return
-        report = [f"{self.source} has {total:,} problem{'s' if total > 1 else ''}."]
+    def paragraphs(self) -> Iterator[str]:
+        """One for each kind."""
         for kind, lines in self._lines.items():
-            report += ["", f"{kind}:", *(f"  {line}" for line in lines)]
-            if more := self._counts[kind] - len(lines):
-                report.append(f"  and {more:,} more")
-        raise InputError("\n".join(report))
+            more = self._counts[kind] - len(lines)
+            yield "\n  ".join([f"{kind}:", *dict.fromkeys(lines), *[f"and {more:,} more"] * bool(more)])
+
+
+class Problems(Findings):
+    """What stops a dataset from being used. Its `notes` do not, and become warnings."""
+
+    def __init__(self, source: str, unit: str = "", *, skip_unusable: bool = False) -> None:
+        super().__init__(source, unit)
+        self.notes, self.skip_unusable = Findings(source), skip_unusable
+
+    def add_unusable(self, kind: str, cases: Collection[Any], advice: str = "mend them") -> None:
+        """Note what could be left out. That is a problem unless the user has agreed to it."""
+        if self.skip_unusable:
+            self.notes.add_all(f"{kind}, and are left out", cases, str)
+        else:
+            self.add_all(f"{kind} ({advice}, or leave them out with --set data.skip_unusable=true)", cases, str)
+
+    def check(self) -> None:
+        """Raise one `InputError` that lists the problems, if there are any."""
+        if total := self._counts.total():
+            heading = f"{self.source} has {total:,} problem{'s' if total > 1 else ''}."
+            raise InputError("\n\n".join([heading, *self.paragraphs()]))
+
+    def warn(self) -> None:
+        for paragraph in self.notes.paragraphs():
+            warnings.warn(paragraph, DataWarning, stacklevel=4)
 
 
 @dataclass(frozen=True)
@@ -109,6 +142,10 @@ class Listing:
         root: The folder that paths in the table start from.
         arrays: For a role whose content is in no file (`image`, `mask`, `fov`), that content by row number. The
             role's column then holds a different name for each row.
+        implied: Options that the layout states, such as the names of its classes. The user's own come first.
+        parsed: The annotation files that have been read and are kept.
+        parts: By row number, the rows that are a window of their image.
+        annotations: What reads its annotation files, once the task is known.
     """
 
     name: str
@@ -116,6 +153,17 @@ class Listing:
     problems: Problems
     root: Path = Path()
     arrays: Mapping[str, Sequence[Array | ArrayImage] | Array | OnDemand] = field(default_factory=dict)
+    implied: Mapping[str, Any] = field(default_factory=dict)
+    parsed: dict[Path, Any] = field(default_factory=dict)
+    parts: Mapping[int, Part] = field(default_factory=dict)
+    annotations: "Annotations | None" = None
+
+    def part_at(self, position: int) -> Part | None:
+        return self.parts.get(self.table.index[position]) if self.parts else None
+
+    def part(self, position: int, image: StoredImage) -> StoredImage:
+        """What an example is of its image: a window, or all of it."""
+        return PartImage(image, part.window, part.memo) if (part := self.part_at(position)) else image
 
     def path(self, written: str) -> Path:
         """The file that a cell names. Windows and macOS spell paths in ways that other systems do not find."""
@@ -125,7 +173,8 @@ class Listing:
 
     def first_alike(self, *roles: str) -> Array:
         """For each row, the position of the first that names the same files in `roles`, so that they are read once."""
-        codes = self.table.groupby([role for role in roles if role in self.table], sort=False).ngroup().to_numpy()
+        columns = [role for role in (*roles, WINDOW) if role in self.table]
+        codes = self.table.groupby(columns, sort=False).ngroup().to_numpy()
         return np.asarray(np.unique(codes, return_index=True)[1][codes])
 
     def existing(self, role: str, positions: Array) -> Array:
@@ -174,6 +223,11 @@ class Listing:
             pool.shutdown(cancel_futures=True)  # So that Ctrl-C does not wait for the rest.
 
 
+def target_role(listing: Listing, target: str) -> str:
+    """The column that holds the targets of a task whose `Task.target` is `target`. Objects can come from masks."""
+    return next((role for role in (target, "instances", "mask", "points") if role in listing.table), target)
+
+
 def with_roles(table: pd.DataFrame, options: DataOptions) -> pd.DataFrame:
     """A table whose roles are filled already, with the columns that the user chose in their place."""
     chosen = {role: find_column(name, table.columns) for role, name in options.columns.items() if name}
@@ -186,6 +240,7 @@ def tidy(listing: Listing, options: DataOptions) -> Listing:
         # Under the same name, a report would count the changed images as a domain that the model has seen.
         listing = replace(listing, name=f"{listing.name} ({options.appearance.kind})")
     table, problems = listing.table, listing.problems
+    problems.skip_unusable = options.skip_unusable
     table = table.drop(columns=[role for role, name in options.columns.items() if not name and role in table])
     if "image" not in table:
         raise InputError("The role `image` cannot be left unfilled.")

@@ -1,6 +1,7 @@
 """From whatever the user names to a checked `Dataset`."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import NoReturn
 
@@ -10,21 +11,26 @@ from numpy.typing import ArrayLike
 
 from keras_condnets.data.columns import ROLES, column_key
 from keras_condnets.data.dataset import Dataset, Images, Targets, sensors_of
-from keras_condnets.data.files import relative_names
+from keras_condnets.data.files import is_hidden, relative_names, suffix_of
 from keras_condnets.data.images.source import IMAGE_SUFFIXES, find_images
 from keras_condnets.data.leakage import report_divided_groups
-from keras_condnets.data.listing import Listing, Problems, tidy
+from keras_condnets.data.listing import WINDOW, Listing, Problems, target_role, tidy
 from keras_condnets.data.options import DataOptions
 from keras_condnets.data.readers.arrays import list_archives, list_arrays
-from keras_condnets.data.readers.folder import list_folder
+from keras_condnets.data.readers.coco import find_coco_files, is_coco, list_coco
+from keras_condnets.data.readers.companions import TABLE_SUFFIXES
+from keras_condnets.data.readers.folder import has_mask_images, list_folder
 from keras_condnets.data.readers.manifest import MANIFEST_SUFFIXES, is_manifest, list_manifest
 from keras_condnets.data.readers.public import list_published
 from keras_condnets.data.readers.tfds import could_be_name, list_named
+from keras_condnets.data.readers.voc import list_voc
 from keras_condnets.data.survey import survey_images, with_image_columns
+from keras_condnets.data.targets.annotations import ANNOTATION_SUFFIXES, Annotations, has_outlines
 from keras_condnets.data.targets.labels import read_labels
 from keras_condnets.data.targets.masks import read_masks
-from keras_condnets.data.targets.points import read_points
-from keras_condnets.errors import InputError, as_path, require_type
+from keras_condnets.data.targets.points import read_points, with_unannotated_as_nodata
+from keras_condnets.data.windows import cut_large_images
+from keras_condnets.errors import InputError, as_path, naming, require_type
 from keras_condnets.layers.described import TaskName, as_class_names
 from keras_condnets.tasks import TASKS
 from keras_condnets.types import PathLike
@@ -44,7 +50,7 @@ def load(
     """Read and check a labelled dataset. One `InputError` lists everything that is wrong with it.
 
     Args:
-        source: A CSV manifest, a folder, a `.npz` file, a TFDS name, or the `Listing` of another layout.
+        source: A manifest, a folder, an annotation file, a `.npz` file, a TFDS name, or a `Listing`.
         options: Column names, filters and the like.
         class_names: Those of an existing model. Labels are matched to them by name, and any other is an error.
         channels: Those of an existing model. Grey and RGB are converted to fit.
@@ -57,8 +63,14 @@ def load(
     task = _task(listing, options)
     if options.crop and TASKS[task].dense:
         raise InputError(f"`crop` is for classification, and {listing.name} is for {task}.")
+    target = TASKS[task].target
+    if TASKS[task].dense:
+        listing = cut_large_images(listing, options, target_role(listing, target), target)
+    listing = replace(listing, annotations=(annotations := Annotations(listing, options, target)))
     images = survey_images(listing, options, channels)
-    targets = _TARGET_READERS[TASKS[task].target](listing, images, options, class_names)
+    targets = _TARGET_READERS[target](listing, images, options, class_names)
+    annotations.finish()
+    images = with_unannotated_as_nodata(listing, images) if target == "points" else images
     table = with_image_columns(listing.table, images, options)
     if not options.drop_leaks:
         report_divided_groups(table, table["split"].replace("", "train"), listing.problems)
@@ -71,6 +83,8 @@ def load_unlabelled(
 ) -> Dataset:
     """Read and check images without targets: one file, every image under a folder, or any source of `load`."""
     listing, options = _listing(source, options, labelled=False)
+    if options.window or (options.task and TASKS[options.task].dense):
+        listing = cut_large_images(listing, options, None, "")
     images = survey_images(listing, options, channels)
 
     def no_target(position: int) -> NoReturn:
@@ -102,6 +116,9 @@ def from_arrays(
 def _listing(source: PathLike | Listing, options: DataOptions | None, *, labelled: bool) -> tuple[Listing, DataOptions]:
     require_type("options", options := options or DataOptions(), DataOptions, "`DataOptions`")
     listing = source if isinstance(source, Listing) else _list(as_path("source", source), options, labelled=labelled)
+    if implied := {key: value for key, value in listing.implied.items() if not getattr(options, key)}:
+        with naming(listing.root):
+            options = DataOptions.model_validate(options.model_dump(include=set(DataOptions.model_fields)) | implied)
     return tidy(listing, options), options
 
 
@@ -109,26 +126,36 @@ def _checked(
     listing: Listing, task: TaskName, table: pd.DataFrame, options: DataOptions, images: Images, targets: Targets
 ) -> Dataset:
     listing.problems.check()
+    listing.problems.warn()
     table = table.reset_index(drop=True)
+    if WINDOW in table:
+        table["name"] += (" (" + table[WINDOW] + ")").where(table[WINDOW] != "", "")
     dataset = Dataset(listing.name, task, table, options, images, targets, table, np.arange(len(table)))
+    if WINDOW in table and not (empty := (table[WINDOW] != "") & images.blank & images.has_nodata).all():
+        dataset = dataset.select(~empty)  # The margins of a mosaic.
     return dataset.with_sensors(sensors_of([dataset]))
 
 
 def _list(path: Path, options: DataOptions, *, labelled: bool) -> Listing:
-    suffix = path.suffix.lower()
+    suffix = suffix_of(path)
     if not path.exists():
         if could_be_name(path):
             return list_named(path.as_posix(), options, labelled=labelled)
         raise InputError(f"{path}: No such file or folder.")
     if path.is_dir():
-        files = sorted(file for file in path.iterdir() if file.is_file() and not file.name.startswith((".", "~$")))
-        tables = [file for file in files if file.suffix.lower() in (".csv", ".tsv") and is_manifest(file, options)]
+        files = sorted(file for file in path.iterdir() if file.is_file() and not is_hidden(file.name))
+        tables = [file for file in files if file.suffix.lower() in TABLE_SUFFIXES and is_manifest(file, options)]
         if len(tables) > 1:
             raise InputError(f"{path} holds several manifests. Name one: {', '.join(map(str, tables))}.")
         if tables:
             return list_manifest(tables[0], options)
         if published := list_published(path, options, labelled=labelled):
             return published
+        if labelled and not options.columns.keys() & {"image", "mask", "points", "instances"}:
+            if coco := options.task != "classification" and not has_mask_images(path) and find_coco_files(path):
+                return list_coco(path, coco, options)
+            if voc := list_voc(path, options):
+                return voc
         archives = [file for file in files if file.suffix.lower() == ".npz"]
         if archives and not find_images(path):
             return list_archives(path.resolve().name, archives, options, named_splits=True)
@@ -138,10 +165,14 @@ def _list(path: Path, options: DataOptions, *, labelled: bool) -> Listing:
         return list_archives(path.resolve().parent.name if generic else path.stem, [path], options)
     if suffix in MANIFEST_SUFFIXES:
         return list_manifest(path, options)
+    if suffix == ".json" and is_coco(path):
+        return list_coco(path, [path], options)
     if suffix in IMAGE_SUFFIXES and not labelled:
         return _list_images(path)
-    hint = " Save the sheet as 'CSV UTF-8'." if suffix in (".xlsx", ".xls", ".ods") else ""
-    raise InputError(f"{path}: Expected a CSV manifest, a folder or a .npz file.{hint}")
+    if suffix in IMAGE_SUFFIXES or suffix in ANNOTATION_SUFFIXES:
+        return list_folder(path.parent, options, only=path.name)
+    hint = " Save the sheet as .xlsx or 'CSV UTF-8'." if suffix in (".xls", ".ods") else ""
+    raise InputError(f"{path}: Expected a manifest, a folder, an annotation file or a .npz file.{hint}")
 
 
 def _list_images(path: Path) -> Listing:
@@ -160,7 +191,7 @@ def _task(listing: Listing, options: DataOptions) -> TaskName:
     possible = list({TASKS[task].target: task for task in reversed(possible)}.values())[::-1]  # The first of each kind.
     named = [task for task in possible if TASKS[task].target in options.columns] or possible
     if len(named) == 1 and not options.task:
-        return named[0]
+        return "detection" if TASKS[named[0]].target == "mask" and not has_outlines(listing, options) else named[0]
     if len(named) > 1 and not options.task:
         choices = " or ".join(f"--column {TASKS[task].target}={TASKS[task].target}" for task in named)
         raise InputError(f"{source} has targets for {' and '.join(named)}. Choose with `task`, or {choices}.")

@@ -1,7 +1,7 @@
 """What a user can say about a dataset, beyond where it is."""
 
 import re
-from typing import Annotated, Any, TypeAlias
+from typing import Annotated, Any, Literal, TypeAlias
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt, field_validator
 
@@ -18,7 +18,7 @@ def _listed(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else [value]
 
 
-_MaskValue: TypeAlias = int | Annotated[str, Field(pattern="^#[0-9a-fA-F]{6}$")]
+_MaskValue: TypeAlias = int | Annotated[str, Field(pattern="^(#[0-9a-fA-F]{6}|[^#].*|)$")]
 
 
 class DataOptions(BaseModel):
@@ -26,14 +26,20 @@ class DataOptions(BaseModel):
 
     Attributes:
         columns: The user's column (or, in a folder, subfolder) for a role, as in `{"image": "path"}`. An empty
-            name leaves the role unfilled.
+            name leaves the role unfilled. A template such as "patches/{site}_{uid}.png" is filled from the columns.
         task: Needed only if the data has several kinds of target, or to read masks as instances for detection.
         classes: The class names, in the order wanted. For labels or masks of class indices, the name of each.
         positive: Of two labels, the one that a threshold, AUC and sensitivity are about. It becomes the second class.
-        mask_values: For each class, its value(s) or "#rrggbb" colour(s) in the masks.
+        mask_values: For each class, its value(s) or "#rrggbb" colour(s) in the masks, or its name(s) in annotations.
         mask_threshold: Reads masks with soft edges as two classes, split at this value.
         mask_suffix: What a mask's file name adds to its image's, as in "_2ndHO".
-        ignore: A mask value or colour that is neither trained on nor scored.
+        ignore: Mask values, colours or classes of shapes that are neither trained on nor scored.
+        class_field: The attribute that names the classes in GeoJSON, a shapefile or a GeoPackage.
+        layer: The layer of a GeoPackage that has several.
+        regions: The classes of the shapes that outline what is annotated. "" stands for the shapes without a class.
+        outside: What lies outside those regions or, if there are none, outside every shape: "ignore" or "background".
+        window: Cuts each image into examples of about this side. By default only large images are cut.
+        skip_unusable: Leave out the files and shapes that cannot be used, with a warning, instead of stopping.
         value_range: The values that stand for black and white, in every image.
         bands: The bands to use, counted from 1.
         pixel_size: Of every image: metres, or text such as "0.5um". It overrides the files and the manifest.
@@ -59,7 +65,13 @@ class DataOptions(BaseModel):
     mask_values: dict[str, Annotated[tuple[_MaskValue, ...], BeforeValidator(_listed)]] = {}
     mask_threshold: PositiveInt | None = None
     mask_suffix: str | None = None
-    ignore: _MaskValue | None = None
+    ignore: _MaskValue | tuple[_MaskValue, ...] | None = None
+    class_field: str | None = None
+    layer: str | None = None
+    regions: Annotated[tuple[str, ...], BeforeValidator(_listed)] = ()
+    outside: Literal["ignore", "background"] | None = None
+    window: Annotated[int, Field(ge=32, le=8192)] | None = None
+    skip_unusable: bool = False
     value_range: tuple[float, float] | None = None
     bands: tuple[PositiveInt, ...] | None = None
     pixel_size: Annotated[float, BeforeValidator(parse_pixel_size)] | None = None
@@ -72,6 +84,10 @@ class DataOptions(BaseModel):
     limit: PositiveInt | None = None
     crop: PositiveInt | None = None
     appearance: Appearance | None = None
+
+    @property
+    def ignored(self) -> tuple[int | str, ...]:
+        return () if self.ignore is None else tuple(_listed(self.ignore))
 
     @field_validator("columns")
     @classmethod

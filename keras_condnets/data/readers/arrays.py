@@ -76,7 +76,8 @@ def _part(arrays: Mapping[str, Array], options: DataOptions) -> tuple[pd.DataFra
         arrays["mask"] = arrays.pop("label")
     if "label" in arrays:
         arrays["label"] = _labels(arrays["label"], class_names)
-    stacks: dict[str, Array] = {role: arrays.pop(role) for role in ("image", "mask", "fov") if role in arrays}
+    rasters = ("image", "mask", "instances", "fov")
+    stacks: dict[str, Array] = {role: arrays.pop(role) for role in rasters if role in arrays}
     columns = {name: _as_text(array) for name, array in arrays.items() if array.shape == (count,)}
     if "pixel_size" in columns:
         columns["pixel_size"] = with_unit(roles["pixel_size"], pd.Series(columns["pixel_size"])).to_numpy(str)

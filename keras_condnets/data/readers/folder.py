@@ -1,51 +1,149 @@
-"""Datasets laid out in folders: a folder for each class, or images beside their masks or points."""
+"""Datasets laid out in folders: a folder for each class, or images beside their masks, points or annotations."""
 
+import json
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
 import pandas as pd
 
 from keras_condnets.data.columns import SPLITS, column_key, text_key
-from keras_condnets.data.files import find_files, relative_names
-from keras_condnets.data.images.source import IMAGE_SUFFIXES
+from keras_condnets.data.files import find_files, relative_names, stem_of, suffix_of
+from keras_condnets.data.images.source import IMAGE_SUFFIXES, open_image
 from keras_condnets.data.listing import Listing, Problems
 from keras_condnets.data.options import DataOptions
-from keras_condnets.errors import InputError, unknown
+from keras_condnets.data.readers.companions import with_companions
+from keras_condnets.data.targets.annotations import ANNOTATION_SUFFIXES, is_annotation
+from keras_condnets.errors import InputError, naming, unknown
 
 _Row = dict[str, str]
-_SHAPE_SUFFIXES = {".geojson", ".json", ".csv"}
+_TARGET_SUFFIXES = {*IMAGE_SUFFIXES, *ANNOTATION_SUFFIXES, ".csv"}
+_SIDECARS = (".aux.xml", ".shp.xml")
 _MASK_WORD = r"masks?|labels?|gt|ground_?truth|annotations?|seg(mentations?)?|manual\d?"
 _FOLDER_NAMES = {
     "fov": re.compile(r"fov(_masks?)?"),
     "points": re.compile(r"points|dots"),
-    "mask": re.compile(rf"(.+_)?({_MASK_WORD})(_.+)?|segmentationclass"),
-    "image": re.compile(r"(.+_)?(images?|imgs?)(_.+)?|jpegimages"),
+    "instances": re.compile(r"instances?(_(masks?|labels?))?"),
+    "mask": re.compile(rf"(.+_)?({_MASK_WORD})(_.+)?|labelst[rs]"),
+    "image": re.compile(r"(.+_)?(images?|imgs?)(_.+)?|jpegimages|imagest[rs]"),
 }
-_ROLE_WORD = re.compile(rf"{_MASK_WORD}|images?|img|sat|fov|points|dots|training|train|test")
+_ROLE_WORD = re.compile(rf"{_MASK_WORD}|images?|img|sat|fov|points|dots|instances?|training|train|test")
 _SEPARATOR = re.compile(r"[_\-. ]")
-_LAYOUTS = "Expected class/file, domain/class/file, or images/ beside masks/"
+_LAYOUTS = "Expected class/file, domain/class/file, images/ beside masks/, or an annotation file beside each image"
+_DECATHLON = {"tr": "train", "ts": "test"}
 
 
-def list_folder(root: Path, options: DataOptions) -> Listing:
-    """List a folder. A level of train, val and test folders gives the splits, wherever it is."""
-    found = find_files(root, IMAGE_SUFFIXES | _SHAPE_SUFFIXES)
-    files = [PurePosixPath(name) for name in relative_names(found, root)]
-    images = [file for file in files if file.suffix.lower() in IMAGE_SUFFIXES]
+def list_folder(root: Path, options: DataOptions, only: str | None = None) -> Listing:
+    """List a folder. A level of train, val and test folders gives the splits, wherever it is.
+
+    `only` names an image or an annotation file in it. The dataset is then that file and what goes with it.
+    """
+    everything = [PurePosixPath(name) for name in relative_names(find_files(root), root)]
+    files = [x for x in everything if suffix_of(x) in _TARGET_SUFFIXES and not x.name.lower().endswith(_SIDECARS)]
+    images = [file for file in files if suffix_of(file) in IMAGE_SUFFIXES]
+    problems = Problems(str(root / (only or "")), skip_unusable=options.skip_unusable)
     if not images:
+        with_companions(pd.DataFrame({"image": []}), root, everything, DataOptions(), problems)
+        problems.check()
         raise InputError(f"{root} holds no images, manifest or .npz file.")
-    problems = Problems(str(root))
-    roles = _folder_roles({part for file in files for part in file.parts[:-1]}, options)
-    if _has_siblings(files, roles):
-        rows = _in_sibling_folders(files, roles, options, problems)
+    layers = {role: name for role, name in options.columns.items() if suffix_of(name) in ANNOTATION_SUFFIXES}
+    if only:
+        rows = _going_with(root, PurePosixPath(only), images, files, layers)
+    elif layers:
+        rows = _with_folders([{"image": str(x)} | layers for x in images], [x.parts[:-1] for x in images], ("domain",))
+    elif _has_siblings(files, roles := _folder_roles({part for x in files for part in x.parts[:-1]}, options)):
+        rows = _in_sibling_folders(root, files, roles, options, problems)
     elif suffix := options.mask_suffix or _mask_suffix(images):
         rows = _side_by_side(images, suffix, problems)
     else:
-        rows = _in_class_folders(images, problems)
+        rows = [] if options.task == "classification" else _beside_annotations(root, images, files, problems)
+        rows = rows or _in_class_folders(images, problems)
     if not rows:
         problems.check()
-    return Listing(root.resolve().name, pd.DataFrame(rows).fillna(""), problems, root.absolute())
+        raise InputError(f"{root} holds no image with a target. {_LAYOUTS}.")
+    table = pd.DataFrame(rows).fillna("")
+    used = {*table.reindex(columns=list(_FOLDER_NAMES)).to_numpy().flat}
+    others = [] if only else [file for file in everything if str(file) not in used and str(file.parent) not in used]
+    table = with_companions(table, root, others, options, problems)
+    name = stem_of(PurePosixPath(only)) if only else root.resolve().name
+    return Listing(name, table, problems, root.absolute(), implied=_stated_classes(root / "dataset.json", options))
+
+
+def has_mask_images(root: Path) -> bool:
+    """Whether a folder of masks lies in `root`. They come before any annotation file that they were drawn from."""
+    folders = (folder for folder in root.iterdir() if _FOLDER_NAMES["mask"].fullmatch(column_key(folder.name)))
+    return any(suffix_of(file) in IMAGE_SUFFIXES for folder in folders for file in folder.glob("*"))
+
+
+def _stated_classes(path: Path, options: DataOptions) -> dict[str, list[str]]:
+    """The Decathlon maps each index to its name there, and nnU-Net each name to its index."""
+    if path.is_file() and not options.mask_values:
+        with naming(path), suppress(LookupError, TypeError, AttributeError):
+            labels = json.loads(path.read_bytes())["labels"]
+            names = {str(a): b for pair in labels.items() for a, b in (pair, pair[::-1])}
+            return {"classes": [names[str(index)] for index in range(len(labels))]}
+    return {}
+
+
+def _is_map(path: Path) -> bool:
+    with suppress(InputError), open_image(path) as image:
+        return bool(image.georeference)
+    return False
+
+
+def _annotations_of(
+    root: Path, images: list[PurePosixPath], files: list[PurePosixPath]
+) -> dict[PurePosixPath | None, list[PurePosixPath]]:
+    """The annotation files of each image: named like it and in its folder, or else the only one, beside maps."""
+    found = [file for file in files if suffix_of(file) in ANNOTATION_SUFFIXES and is_annotation(root / file)]
+    if not found:
+        return {}
+    folders = defaultdict[PurePosixPath, tuple[list[PurePosixPath], list[PurePosixPath]]](lambda: ([], []))
+    for side, some in enumerate((images, found)):
+        for file in some:
+            folders[file.parent][side].append(file)
+    paired = defaultdict[PurePosixPath | None, list[PurePosixPath]](list)
+    for image, partners in (item for both in folders.values() for item in _pair(*both).items()):
+        paired[image] += partners
+    in_one_folder = len({image.parent for image in images}) == 1
+    if len(found) == 1 and None in paired and in_one_folder and (len(images) == 1 or _is_map(root / images[0])):
+        return dict.fromkeys(images, found)
+    return paired
+
+
+def _beside_annotations(
+    root: Path, images: list[PurePosixPath], files: list[PurePosixPath], problems: Problems
+) -> list[_Row]:
+    paired = _annotations_of(root, images, files)
+    annotated = [image for image in images if image in paired]
+    if not annotated or (len(annotated) < len(images) / 2 and len({image.parent for image in images}) > 1):
+        return []
+    problems.add_unusable("Annotation files whose name fits no single image", paired.get(None, []), "rename them")
+    advice = "if they show no object, save an empty one"
+    problems.add_unusable("Images without an annotation file", [x for x in images if x not in paired], advice)
+    several = [f"{image}: {', '.join(map(str, paired[image]))}" for image in annotated if len(paired[image]) > 1]
+    problems.add_all("Images with several annotation files (join them, or choose in a manifest)", several, str)
+    rows = [{"image": str(image), "mask": str(paired[image][0])} for image in annotated]
+    folders = [image.parts[:-1] for image in annotated]
+    return _with_folders(rows, folders, ("domain",) if len(set(folders)) < len(rows) else ())
+
+
+def _going_with(
+    root: Path, file: PurePosixPath, images: list[PurePosixPath], files: list[PurePosixPath], layers: _Row
+) -> list[_Row]:
+    """An image with its annotation file, or an annotation file with its image or all the maps beside it."""
+    if file in images:
+        found = [] if layers else _annotations_of(root, [file], [x for x in files if len(x.parts) == 1]).get(file, [])
+        if not layers and len(found) != 1:
+            raise InputError(f"{root / file} is one image. Name its annotation file with --column mask=FILE.")
+        return [{"image": str(file)} | (layers or {"mask": str(found[0])})]
+    owners = [image for image in _pair([x for x in images if len(x.parts) == 1], [file]) if image]
+    owners = owners or (images if len(images) == 1 else [image for image in images if _is_map(root / image)])
+    if not owners:
+        raise InputError(f"{root / file}: Beside it is no image of its name, and no map. Pair them in a manifest.")
+    return [{"image": str(image), "mask": str(file)} for image in owners]
 
 
 def _describe(folders: list[tuple[str, ...]], levels: tuple[str, ...]) -> list[_Row]:
@@ -85,13 +183,7 @@ def _with_folders(rows: list[_Row], folders: list[tuple[str, ...]], levels: tupl
 
 def _folder_roles(names: Iterable[str], options: DataOptions) -> dict[str, str]:
     """The role of each folder name that has one. `columns` can name the folder for a role."""
-    for role, name in options.columns.items():
-        if name and role not in _FOLDER_NAMES:
-            raise InputError(f"A folder has no column {name!r}. To give each image a {role}, write a CSV manifest.")
     keys = {name: column_key(name) for name in sorted(names)}
-    if "segmentationclass" in keys.values():  # Pascal VOC, whose other folders hold boxes and lists.
-        unused = {"annotations", "segmentation"} - set(map(column_key, options.columns.values()))
-        keys = {name: key for name, key in keys.items() if key not in unused}
     chosen = {role: column_key(name) for role, name in options.columns.items() if role in _FOLDER_NAMES}
     for key in chosen.values():
         if key and key not in keys.values():
@@ -131,18 +223,21 @@ def _pair(images: list[PurePosixPath], others: list[PurePosixPath]) -> dict[Pure
     """
     exact, loose = defaultdict(list), defaultdict(list)
     for image in images:
-        exact[text_key(image.stem)].append(image)
-        loose[_without_role_words(text_key(image.stem))].append(image)
+        stem = text_key(stem_of(image))
+        if column_key(image.parent.name) in ("imagestr", "imagests"):  # nnU-Net numbers the channels.
+            stem = stem.removesuffix("_0000")
+        exact[stem].append(image)
+        loose[_without_role_words(stem)].append(image)
     paired: dict[PurePosixPath | None, list[PurePosixPath]] = defaultdict(list)
     for other in others:
-        stem = text_key(other.stem)
+        stem = text_key(stem_of(other))
         owners = exact.get(stem) or exact.get(_extended(stem, exact) or "") or loose.get(_without_role_words(stem), [])
         paired[owners[0] if len(owners) == 1 else None].append(other)
     return paired
 
 
 def _in_sibling_folders(
-    files: list[PurePosixPath], roles: dict[str, str], options: DataOptions, problems: Problems
+    root: Path, files: list[PurePosixPath], roles: dict[str, str], options: DataOptions, problems: Problems
 ) -> list[_Row]:
     # Files are paired among those whose folders agree, once the folder that gives the role is taken out.
     groups: dict[tuple[str, ...], dict[str, list[PurePosixPath]]] = defaultdict(lambda: defaultdict(list))
@@ -151,8 +246,10 @@ def _in_sibling_folders(
         if level is not None:
             role, name = roles[file.parts[level]], file.parts[level]
             split = [word for word in column_key(name).split("_") if word and word in SPLITS]  # As in train_images.
-            wanted = role != "mask" or text_key(file.stem).endswith(text_key(options.mask_suffix or ""))
-            if wanted and (role != "image" or file.suffix.lower() in IMAGE_SUFFIXES):
+            if part := re.fullmatch("(?:images|labels)(t[rs])", name.lower()):
+                split = [_DECATHLON[part[1]]]
+            wanted = role != "mask" or text_key(stem_of(file)).endswith(text_key(options.mask_suffix or ""))
+            if wanted and (role != "image" or suffix_of(file) in IMAGE_SUFFIXES):
                 groups[(*file.parts[:level], *split, *file.parts[level + 1 : -1])][role].append(file)
 
     if _holds_instances(groups):
@@ -160,9 +257,15 @@ def _in_sibling_folders(
     rows: list[_Row] = []
     folders = []
     for place, group in groups.items():
+        if "test" in place and group.keys() == {"image"} and len(groups) > 1:  # Challenges withhold these targets.
+            continue
         found = {image: {"image": str(image)} for image in group["image"]}
         for role in sorted(set(roles.values()) - {"image"}):
-            for image, partners in _pair(group["image"], group[role]).items():
+            paired = _pair(group["image"], group[role])
+            is_layer = len(group[role]) == 1 and suffix_of(group[role][0]) in ANNOTATION_SUFFIXES and None in paired
+            if is_layer and found and _is_map(root / group["image"][0]):
+                paired = dict.fromkeys(found, group[role])
+            for image, partners in paired.items():
                 if image is None:
                     problems.add_all(f"Files whose name fits no single image, among the {role} files", partners, str)
                     continue
@@ -182,9 +285,13 @@ def _holds_instances(groups: Mapping[tuple[str, ...], Mapping[str, list[PurePosi
     return alone and len(groups) > 1 and any(len(group["mask"]) > 2 for group in groups.values())
 
 
+def _bare(file: PurePosixPath) -> str:
+    return str(file.parent / stem_of(file))
+
+
 def _suffixes(images: list[PurePosixPath]) -> dict[PurePosixPath, tuple[str, str]]:
     """For each file whose name extends another's: that other path, without extension, and what is added."""
-    stems = {text_key(str(image.with_suffix(""))): image for image in images}
+    stems = {text_key(_bare(image)): image for image in images}
     bases = {image: (stem, _extended(stem, stems)) for stem, image in stems.items()}
     return {
         image: (base, stem[len(base) :])
@@ -208,7 +315,7 @@ def _mask_suffix(images: list[PurePosixPath]) -> str | None:
 
 def _side_by_side(files: list[PurePosixPath], suffix: str, problems: Problems) -> list[_Row]:
     suffix = text_key(suffix)
-    stems = {file: text_key(str(file.with_suffix(""))) for file in files}
+    stems = {file: text_key(_bare(file)) for file in files}
     masks = {stem.removesuffix(suffix).rstrip("_-. "): file for file, stem in stems.items() if stem.endswith(suffix)}
     if not masks:
         raise InputError(f"{problems.source}: No file's name ends in {suffix!r}, the `mask_suffix`.")

@@ -1,133 +1,83 @@
-"""Annotations in GeoJSON or labelme files: on the map for a geo-referenced image, and in pixels for any other."""
+"""GeoJSON, as GIS programs and QuPath write it."""
 
-import json
-from dataclasses import dataclass
-from functools import lru_cache
-from pathlib import Path
+from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
+import shapely
 
-from keras_condnets.data.images.geo import WGS84, Georeference, gdal_errors
-from keras_condnets.errors import InputError, naming
-from keras_condnets.types import Array
+from keras_condnets.data.images.geo import WGS84
+from keras_condnets.data.targets.shapes import (
+    Role,
+    Shape,
+    Shapes,
+    class_fields,
+    class_name,
+    polygon,
+    unused_fields,
+    vertices,
+)
+from keras_condnets.errors import InputError
 
-GEOJSON_SUFFIXES = (".geojson", ".json")
-_CLASS_PROPERTIES = ("class", "label", "classification")
-
-
-@dataclass(frozen=True)
-class Shapes:
-    """The geometries of a file, each with its class name ("" if it has none) and its bounds."""
-
-    geometries: list[dict[str, Any]]
-    names: list[str]
-    bounds: Array  # (n, 4): least x, least y, greatest x, greatest y
-    is_cell: Array  # Which QuPath marks as detected objects. Its annotations beside them are regions.
-
-
-def _class_name(properties: dict[str, Any]) -> str:
-    lowered = {key.lower(): value for key, value in properties.items()}
-    value = next((lowered[key] for key in _CLASS_PROPERTIES if lowered.get(key) is not None), "")
-    if isinstance(value, dict):  # QuPath nests the name, and gives that of a derived class as a list.
-        value = value.get("name") or ": ".join(value.get("names", []))
-    return str(value).strip()
+_QUPATH_ROLES = {
+    **dict.fromkeys(("cell", "detection", "PathCellObject", "PathDetectionObject"), Role.CELL),
+    **dict.fromkeys(("annotation", "PathAnnotationObject"), Role.DRAWING),
+    **dict.fromkeys(("tmaCore", "tma_core", "TMACoreObject"), Role.REGION),
+}
 
 
-def _from_labelme(shape: dict[str, Any]) -> dict[str, Any]:
-    """A shape as a GeoJSON feature."""
-    kind, points = shape.get("shape_type") or "polygon", np.array(shape["points"], float)
-    if kind == "rectangle":
-        (left, top), (right, bottom) = points.min(axis=0), points.max(axis=0)
-        points = np.array([(left, top), (right, top), (right, bottom), (left, bottom)])
-    elif kind == "circle":  # Its centre, and a point on it.
-        angles = np.linspace(0, 2 * np.pi, 64, endpoint=False)
-        points = points[0] + np.linalg.norm(points[1] - points[0]) * np.column_stack([np.cos(angles), np.sin(angles)])
-    elif kind not in ("polygon", "point"):
-        raise InputError(f"Expected labelme's polygons, rectangles, circles or points. Received: {kind!r}")
-    ring = [*points.tolist(), points[0].tolist()]
-    geometry = (
-        {"type": "Point", "coordinates": ring[0]} if kind == "point" else {"type": "Polygon", "coordinates": [ring]}
-    )
-    return {"geometry": geometry, "properties": {"label": shape["label"]}}
+def _features(listed: list[Any]) -> Iterator[dict[str, Any]]:
+    """QuPath can nest objects in those that hold them."""
+    for feature in listed:
+        yield feature
+        yield from _features((feature.get("properties") or {}).get("childObjects") or [])
 
 
-def _single_parts(geometry: dict[str, Any]) -> list[dict[str, Any]]:
+def _single_parts(geometry: dict[str, Any]) -> list[Any]:
     kind = geometry["type"]
     if kind == "GeometryCollection":
         return [part for member in geometry["geometries"] for part in _single_parts(member)]
-    members = geometry["coordinates"] if kind.startswith("Multi") else [geometry["coordinates"]]
-    return [{"type": kind.removeprefix("Multi"), "coordinates": member} for member in members if member]
+    members = [x for x in (geometry["coordinates"] if kind.startswith("Multi") else [geometry["coordinates"]]) if x]
+    if kind.endswith("Polygon"):
+        return [polygon(*rings) for rings in members]
+    if kind.endswith("Point"):
+        return [shapely.Point(vertices([point])[0]) for point in members]
+    if kind.endswith("LineString") and all(len(line) > 1 for line in members):
+        return [shapely.LineString(vertices(line)) for line in members]
+    raise InputError(f"Expected a polygon, point or line. Received: {geometry!s:.60}")
 
 
-def _bounds(geometry: dict[str, Any]) -> Array:
-    """Least x and y, then greatest. It also vets the coordinates: text among them would crash rasterio."""
-    coordinates = geometry["coordinates"]
-    lines = {"Point": [[coordinates]], "LineString": [coordinates], "Polygon": coordinates}[geometry["type"]]
-    vertices = np.array([vertex[:2] for line in lines for vertex in line])
-    if vertices.dtype.kind not in "if" or vertices.shape[1:] != (2,) or not np.isfinite(vertices).all():
-        raise InputError(f"Expected coordinates as pairs of numbers. Received: {coordinates!s:.60}")
-    if geometry["type"] == "Polygon" and min(map(len, lines)) < 4:
-        raise InputError(f"Expected a closed polygon of three or more corners. Received: {coordinates!s:.60}")
-    return np.concatenate([vertices.min(axis=0), vertices.max(axis=0)])
+def _qupath_role(feature: dict[str, Any]) -> Role:
+    """Each version of QuPath says it elsewhere."""
+    properties = feature.get("properties") or {}
+    kind = properties.get("objectType") or properties.get("object_type") or feature.get("id")
+    return _QUPATH_ROLES.get(str(kind), Role.OBJECT)
 
 
-@lru_cache(maxsize=8)  # One file often serves every tile of a city.
-def _read(path: Path, crs: Any, modified: int) -> Shapes:
-    from rasterio.crs import CRS
-    from rasterio.warp import transform_geom
-
-    content = json.loads(path.read_text(encoding="utf-8-sig"))
+def read_geojson(content: Any, chosen_field: str | None) -> Shapes:
+    """Each part of a multi-part geometry is an object, since GIS programs and QuPath merge neighbours into these."""
     collection: dict[str, Any] = {"features": content} if isinstance(content, list) else content
-    if "shapes" in collection:
-        if crs:
-            raise InputError("labelme's shapes are in pixels, and a georeferenced image needs them on the map.")
-        collection = {"features": list(map(_from_labelme, collection["shapes"]))}
-    elif "annotations" in collection:
-        raise InputError("COCO files cannot be read. Export masks, GeoJSON or labelme files.")
-    geometries, names, is_cell = [], [], []
-    for feature in collection.get("features", [collection]):
-        geometry = feature.get("geometry", feature)
-        for part in _single_parts(geometry) if geometry else []:
-            geometries.append(part)
-            names.append(_class_name(properties := feature.get("properties") or {}))
-            is_cell.append(properties.get("objectType") in ("cell", "detection"))
+    if "features" not in collection and "type" not in collection and "geometry" not in collection:
+        raise InputError(f"Expected GeoJSON, COCO or labelme. Received the keys: {', '.join(collection):.100}")
+    features = list(_features(collection.get("features", [collection])))
+    tables = [feature.get("properties") or {} for feature in features]
+    fields = {name: None for table in tables for name in table}
+    named = class_fields(fields, chosen_field) if features else []
+    empty = 0
 
-    bounds = [_bounds(geometry) for geometry in geometries]
-    if crs and geometries:
-        stated = (collection.get("crs") or {}).get("properties", {}).get("name", "CRS84")
-        # Only the code is used: GDAL would fetch a CRS that is given as an address.
-        source = WGS84 if stated.endswith("CRS84") else CRS.from_epsg(int(stated.replace("/", ":").split(":")[-1]))
-        if source == WGS84 and (np.abs(bounds) > [360, 90, 360, 90]).any():
-            raise InputError("Its image is a map, so it needs longitudes and latitudes, or a `crs` member.")
-        with gdal_errors("Its coordinates lie far from its image"):
-            geometries = transform_geom(source, crs, geometries)
-        bounds = [_bounds(geometry) for geometry in geometries]
-    return Shapes(geometries, names, np.reshape(bounds, (-1, 4)), np.array(is_cell, bool))
+    def read(feature: dict[str, Any]) -> list[Shape]:
+        nonlocal empty
+        geometry, table = feature.get("geometry", feature), feature.get("properties") or {}
+        parts = _single_parts(geometry) if geometry else []
+        empty += not parts
+        name = class_name(next((table[key] for key in named if table.get(key) is not None), None))
+        return [Shape(part, name, _qupath_role(feature)) for part in parts]
 
-
-def read_shapes(path: Path, georeference: Georeference | None) -> Shapes:
-    """The shapes of a file: in the CRS of `georeference`, or as they are written if there is none."""
-    with naming(path):
-        try:
-            return _read(path, georeference and georeference.crs, path.stat().st_mtime_ns)
-        except (KeyError, TypeError, AttributeError, IndexError) as error:
-            raise InputError(f"Expected GeoJSON features, but it fails on {error}.") from error
-
-
-def draw_shapes(shapes: Shapes, size: tuple[int, int], georeference: Georeference | None) -> tuple[Array, list[str]]:
-    """An HW array that is 0 outside the polygons and i + 1 inside those of the i-th class, and the class names."""
-    from rasterio import Affine
-    from rasterio.features import rasterize
-
-    transform = georeference.transform if georeference else Affine.identity()
-    corners = np.array([(x, y) for x in (0, size[1]) for y in (0, size[0])])
-    corners = georeference.to_map(corners - 0.5) if georeference else corners
-    near = (shapes.bounds[:, :2] <= corners.max(0)).all(1) & (shapes.bounds[:, 2:] >= corners.min(0)).all(1)
-    polygons = [i for i in np.flatnonzero(near) if shapes.geometries[i]["type"] == "Polygon"]
-    names = sorted({shapes.names[i] for i in polygons})
-    if not polygons:
-        return np.zeros(size, np.uint8), names
-    polygons.sort(key=lambda i: -np.prod(shapes.bounds[i, 2:] - shapes.bounds[i, :2]))  # Islands are drawn last.
-    burnt = [(shapes.geometries[i], names.index(shapes.names[i]) + 1) for i in polygons]
-    return rasterize(burnt, out_shape=size, transform=transform, dtype="int32"), names
+    stated = (collection.get("crs") or {}).get("properties", {}).get("name", "CRS84")
+    # Only the code is used: GDAL would fetch a CRS that is given as an address.
+    crs = WGS84 if stated.endswith("CRS84") else f"EPSG:{stated.replace('/', ':').split(':')[-1]}"
+    notes: list[str] = []
+    shapes = Shapes.of_each(features, read, "feature", space="either", crs=crs, centred=True, notes=notes)
+    notes += [f"{empty:,} feature(s) have no geometry"] * bool(empty)
+    if not named and not shapes.roles.any():
+        notes += unused_fields({name: [table.get(name) for table in tables[:1000]] for name in fields})
+    return shapes

@@ -3,7 +3,7 @@
 import warnings
 from collections import Counter
 from collections.abc import Collection, Container, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
 from keras_condnets.data.options import DataOptions
@@ -39,8 +39,12 @@ def colour_value(red: int, green: int, blue: int) -> Value:
     return red if red == green == blue else f"#{red:02x}{green:02x}{blue:02x}"
 
 
+def _is_colour(value: Value) -> bool:
+    return isinstance(value, str) and value.startswith("#")
+
+
 def _given(value: Value) -> Value:
-    return colour_value(*bytes.fromhex(value[1:])) if isinstance(value, str) else value
+    return colour_value(*bytes.fromhex(str(value)[1:])) if _is_colour(value) else value
 
 
 @dataclass(frozen=True)
@@ -52,6 +56,25 @@ class Encoding:
     by_entry: bool
     despite_nodata: Collection[Value] = ()
     """The values that are classes although files declare them as nodata."""
+    advice: str = ""
+    """What to do about a value that has no class."""
+    lacking: Mapping[Value, str] = field(default_factory=dict)
+    """The values that have a class which the model, or `classes`, lacks."""
+
+    def complaint(self, mark: Mark) -> str:
+        """What is wrong with a stray, and what to do."""
+        if (value := self.value(mark)) in self.lacking:
+            return (
+                f"The class {self.lacking[value]!r} is not among those of the model or of `classes`, which are "
+                f"{', '.join(self.class_names[:20])} (leave it out with `ignore`, or count it as one of those)"
+            )
+        if value == "":
+            return (
+                'Shapes without a class, beside others that have one (give them one, or set `ignore = ""`; '
+                'if they outline what is annotated, set `regions = ""`)'
+            )
+        expected = ", ".join(map(repr, list(self.indices)[:12])) + (", ..." if len(self.indices) > 12 else "")
+        return f"Stray mask values (expected {expected}; {self.advice})"
 
     def value(self, mark: Mark) -> Value:
         return _value(mark, self.by_entry)
@@ -87,9 +110,9 @@ def settle_encoding(
         class_names: Those of an existing model. Named classes are matched by name, and bare indices are kept.
         drawn: Whether the masks were drawn from polygons, so that their text values are class names.
     """
-    stated = [options.ignore, *(value for values in options.mask_values.values() for value in values)]
+    stated = [*options.ignored, *(value for values in options.mask_values.values() for value in values)]
     marks = {mark for mask in masks for mark in mask.pixels}
-    by_colour = any(isinstance(value, str) for value in stated)
+    by_colour = any(map(_is_colour, stated))
     by_entry = not by_colour and _palette_holds_indices({mark for mark in marks if not mark.nodata})
     despite_nodata = _classes_declared_as_nodata(marks, by_entry, options)
     masks = [
@@ -98,15 +121,19 @@ def settle_encoding(
         )
         for mask in masks
     ]
-    ignored = {} if options.ignore is None else {_given(options.ignore): IGNORE}
+    ignored = {_given(value): IGNORE for value in options.ignored}
     usage = _Usage(masks, by_entry, ignored)
     wanted = tuple(class_names or options.classes or ())
 
+    named: dict[Value, str]
     if options.mask_values:
         named = {_given(value): name for name, values in options.mask_values.items() for value in values}
         numbered = False
+        if drawn:  # Its shapes have their new names already.
+            found = [*options.mask_values, *_polygon_names(usage)]
+            named = _background(usage, options) | named | {name: name for name in found}
     elif drawn:
-        named, numbered = _polygon_classes(usage, wanted)
+        named, numbered = _polygon_classes(usage, options, wanted)
     else:
         named, numbered = _guess_classes(usage, options.classes or wanted, told_ignore=bool(ignored))
     if numbered and options.classes:
@@ -124,11 +151,18 @@ def settle_encoding(
     positions = class_indices(own, names)
     if numbered and len(positions) < len(own):
         positions = {name: i for i, name in enumerate(own) if i < len(names)}
-    elif drawn:
+    elif drawn and (options.outside != "ignore" or 0 in usage.files):
         positions.setdefault(BINARY[0], 0)
     indices = {value: positions[name] for value, name in named.items() if name in positions}
     beside_indices: dict[Value, int] = {IGNORE: IGNORE} if 1 in named and IGNORE not in named else {}
-    return Encoding(names, indices | beside_indices | ignored, by_entry, despite_nodata)
+    if drawn and len(names) < 2:
+        raise InputError("With all that is outside the shapes ignored, one class is left. Annotate another one too.")
+    lacking = {value: name for value, name in named.items() if name not in positions}
+    if options.mask_values:
+        advice = "add them to a class in `mask_values`, or to `ignore`"
+    else:
+        advice = "`mask_values`, `ignore` or `mask_threshold` can say otherwise"
+    return Encoding(names, indices | beside_indices | ignored, by_entry, despite_nodata, advice, lacking)
 
 
 def _classes_declared_as_nodata(marks: set[Mark], by_entry: bool, options: DataOptions) -> set[Value]:
@@ -138,7 +172,7 @@ def _classes_declared_as_nodata(marks: set[Mark], by_entry: bool, options: DataO
         return named
     if options.classes or len({_value(mark, by_entry) for mark in marks if not mark.nodata} - {0, IGNORE}) < 2:
         return {0}
-    if options.ignore != 0:
+    if 0 not in options.ignored:
         warnings.warn(
             "The masks declare 0 as nodata, so it is ignored. If it is a class, list all in `classes`.", stacklevel=2
         )
@@ -168,11 +202,20 @@ class _Usage:
         return self.is_rare(value) and self._largest_share[value] < 0.01
 
 
-def _polygon_classes(usage: _Usage, wanted: Sequence[str]) -> tuple[dict[Value, str], bool]:
-    found = in_class_order(value for value in usage.files if isinstance(value, str) and value)
-    if not found or (len(found) == 1 and wanted == BINARY):
-        return {0: BINARY[0], (found[0] if found else ""): BINARY[1]}, len(wanted) <= 2
-    return {0: BINARY[0], **{name: name for name in found}}, False
+def _polygon_names(usage: _Usage) -> tuple[str, ...]:
+    return in_class_order(value for value in usage.files if isinstance(value, str) and value)
+
+
+def _background(usage: _Usage, options: DataOptions) -> dict[Value, str]:
+    """It is no class if all that lies outside the shapes is ignored."""
+    return {} if options.outside == "ignore" and 0 not in usage.files else {0: BINARY[0]}
+
+
+def _polygon_classes(usage: _Usage, options: DataOptions, wanted: Sequence[str]) -> tuple[dict[Value, str], bool]:
+    found, background = _polygon_names(usage), _background(usage, options)
+    if background and (not found or (len(found) == 1 and wanted == BINARY)):
+        return background | {(found[0] if found else ""): BINARY[1]}, len(wanted) <= 2
+    return background | {name: name for name in found}, False
 
 
 def _guess_classes(usage: _Usage, wanted: Sequence[str], *, told_ignore: bool) -> tuple[dict[Value, str], bool]:

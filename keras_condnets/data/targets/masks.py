@@ -9,12 +9,15 @@ import numpy as np
 import pandas as pd
 
 from keras_condnets.data.dataset import Images, Targets, digest
-from keras_condnets.data.images.geo import Georeference
+from keras_condnets.data.files import suffix_of
+from keras_condnets.data.images.geo import Georeference, gdal_errors
+from keras_condnets.data.images.part import PartImage
+from keras_condnets.data.images.regions import Window, overlap, size_of, whole, window_of
 from keras_condnets.data.images.source import open_stored
 from keras_condnets.data.images.stored import ArrayImage, StoredImage
 from keras_condnets.data.listing import Listing
 from keras_condnets.data.options import DataOptions
-from keras_condnets.data.targets.geojson import GEOJSON_SUFFIXES, draw_shapes, read_shapes
+from keras_condnets.data.targets.annotations import ANNOTATION_SUFFIXES, Placed
 from keras_condnets.data.targets.mask_values import Encoding, Mark, ValueCounts, colour_value, settle_encoding
 from keras_condnets.errors import InputError, naming
 from keras_condnets.tasks.task import IGNORE
@@ -101,34 +104,78 @@ class MaskFiles:
             raise InputError(f"{self._image_names[position]} has no {self._role} file.")
         return self._listing.path(self.names[position])
 
+    def is_drawn(self, position: int) -> bool:
+        """Whether an example's file holds shapes, and not pixels."""
+        return self._role not in self._listing.arrays and suffix_of(self.names[position]) in ANNOTATION_SUFFIXES
+
+    def size(self, position: int) -> Size:
+        """That of an example's image, or one pixel if that cannot be read."""
+        height, width = self._images.sizes[position].tolist()
+        return height or 1, width or 1
+
+    def shapes(self, position: int) -> Placed:
+        assert self._listing.annotations, "`load` sets it"
+        height, width = self._images.sizes[position].tolist()
+        return self._listing.annotations.place(
+            self._role, position, (height, width), self._images.georeferences[position]
+        )
+
+    def objects(self, position: int) -> tuple[Array, list[str]] | None:
+        """If the file holds shapes: their `Placed.draw`, and the class of each object, or ""."""
+        if not self.is_drawn(position):
+            return None
+        placed = self.shapes(position)
+        return placed.draw(self.size(position)), placed.objects.names.tolist()
+
     def read(self, position: int, path: Path | None = None) -> Mask:
         """The mask of an example, or the one at `path` that belongs to it."""
-        path = path or self.path(position)
+        if not path and (drawn := self.objects(position)):
+            numbers = {name: number for number, name in enumerate(sorted(set(drawn[1])), 1)}
+            marks = np.array([0, *map(numbers.get, drawn[1]), len(numbers) + 1], np.int32)
+            return Mask(marks.take(drawn[0]), [Mark(0), *map(Mark, numbers), _NODATA])
+        path, part = path or self.path(position), self._listing.part_at(position)
         height, width = self._images.sizes[position].tolist()
-        if path.suffix.lower() in GEOJSON_SUFFIXES:
-            georeference = self._images.georeferences[position]
-            plane, names = draw_shapes(read_shapes(path, georeference), (height or 1, width or 1), georeference)
-            return Mask(plane, [Mark(0), *map(Mark, names)])
         opened: AbstractContextManager[StoredImage]
         if self._role in self._listing.arrays:
             opened = nullcontext(ArrayImage(np.asanyarray(self._listing.arrays[self._role][self._rows[position]])))
         else:
             opened = open_stored(path)
         with naming(path), opened as stored:
-            mask = _from_stored(stored, self._threshold, lossy=path.suffix.lower() in _LOSSY_SUFFIXES)
+            lossy = path.suffix.lower() in _LOSSY_SUFFIXES
             if (
                 (other := self._images.georeferences[position])
                 and "transform" in (profile := stored.profile or {})
                 and not profile["transform"].is_identity
             ):
-                # A world file gives no CRS.
-                return mask.onto(
-                    Georeference(profile["crs"] or other.crs, profile["transform"]), other, (height, width)
-                )
-            if height and stored.size != (height, width):
-                found = f"{stored.size[1]} x {stored.size[0]}"
-                raise InputError(f"It is {found}, but its image {self._image_names[position]} is {width} x {height}.")
-            return mask
+                own = Georeference(profile["crs"] or other.crs, profile["transform"])  # A world file gives no CRS.
+                if not part:
+                    return _from_stored(stored, self._threshold, lossy).onto(own, other, (height, width))
+                if min(size_of(window := _under(own, stored.size, other, (height, width)))) < 1:
+                    return Mask(np.zeros((height, width), np.int32), [_NODATA])
+                mask = _from_stored(PartImage(stored, window, {}), self._threshold, lossy)
+                return mask.onto(own.from_corner(window[1].start, window[0].start), other, (height, width))
+            if height and stored.size != (size := part.size if part else (height, width)):
+                found, image = f"{stored.size[1]} x {stored.size[0]}", self._image_names[position]
+                raise InputError(f"It is {found}, but its image {image} is {size[1]} x {size[0]}.")
+            return _from_stored(self._listing.part(position, stored), self._threshold, lossy)
+
+    def outside(self, position: int) -> Array:
+        """For a field of view: where it is 0."""
+        if not self.names[position]:
+            return np.zeros((), bool)
+        plane, marks = self.read(position)
+        return np.asarray(np.array([mark.value == 0 or mark.nodata for mark in marks])[plane])
+
+
+def _under(own: Georeference, size: Size, other: Georeference, other_size: Size) -> Window:
+    """The window of a mask that lies under an image on the grid of `other`."""
+    from rasterio.warp import transform
+
+    corners = other.to_map([(x - 0.5, y - 0.5) for x in (0, other_size[1]) for y in (0, other_size[0])])
+    with gdal_errors("By their georeferences, it lies far from its image"):
+        corners = own.to_pixels(np.transpose(transform(other.crs, own.crs, *corners.T)))[:, ::-1] + 0.5
+    ends = np.floor(corners.min(axis=0) + 0.01), np.ceil(corners.max(axis=0) - 0.01)
+    return overlap(window_of((int(start), int(stop)) for start, stop in zip(*ends, strict=True)), whole(size))
 
 
 def _from_stored(stored: StoredImage, threshold: int | None, lossy: bool) -> Mask:
@@ -175,10 +222,7 @@ def read_masks(listing: Listing, images: Images, options: DataOptions, class_nam
     views = MaskFiles(listing, "fov", images) if "fov" in table else None
 
     def outside(position: int) -> Array:
-        if not (views and views.names[position]):
-            return np.zeros((), bool)
-        plane, marks = views.read(position)
-        return np.asarray(np.array([mark.value == 0 or mark.nodata for mark in marks])[plane])
+        return views.outside(position) if views else np.zeros((), bool)
 
     def inspect(position: int) -> tuple[ValueCounts, int]:
         mask = masks.read(position)
@@ -186,21 +230,18 @@ def read_masks(listing: Listing, images: Images, options: DataOptions, class_nam
 
     first = listing.first_alike("image", "mask", "fov")
     seen = dict(listing.read_each("mask", inspect, np.unique(first)))
-    drawn = [position for position in seen if masks.names[position].lower().endswith(GEOJSON_SUFFIXES)]
-    _report_stranded_polygons(listing, masks, images, {position: seen[position][0] for position in drawn})
+    drawn = any(map(masks.is_drawn, seen))
     digests = np.zeros(len(table), np.uint64)
     try:
-        encoding = settle_encoding([counts for counts, _ in seen.values()], options, class_names, drawn=bool(drawn))
+        encoding = settle_encoding([counts for counts, _ in seen.values()], options, class_names, drawn=drawn)
     except InputError as error:
         problems.add("Unclear mask values", str(error))
         encoding, seen = Encoding((), {}, by_entry=False), {}
 
-    expected = ", ".join(map(repr, list(encoding.indices)[:12])) + (", ..." if len(encoding.indices) > 12 else "")
-    kind = f"Stray mask values (expected {expected}; `mask_values`, `ignore` or `mask_threshold` can say otherwise)"
     for position, ((counts, _), shape) in seen.items():
-        strays = [f"{encoding.value(m)!r} in {n:,} px" for m, n in counts.items() if encoding.index(m) is None]
-        if strays:
-            problems.add(kind, f"{masks.names[position]} has {', '.join(strays[:5])}", table.index[position])
+        if strays := [mark for mark in counts if encoding.index(mark) is None]:
+            found = ", ".join(f"{encoding.value(mark)!r} in {counts[mark]:,} px" for mark in strays[:5])
+            problems.add(encoding.complaint(strays[0]), f"{masks.names[position]} has {found}", table.index[position])
         else:
             digests[position] = digest(np.array([shape, *map(encoding.index, counts)], np.uint64))
 
@@ -211,15 +252,3 @@ def read_masks(listing: Listing, images: Images, options: DataOptions, class_nam
         return np.where(outside(position) | (valid is not None and ~valid), np.uint8(IGNORE), indices[plane])
 
     return Targets(read, encoding.class_names, digests[first])
-
-
-def _report_stranded_polygons(
-    listing: Listing, masks: MaskFiles, images: Images, drawn: dict[int, ValueCounts]
-) -> None:
-    """Polygons that miss all of their images are in other coordinates, and would pass for an empty mask."""
-    landed = {masks.names[position] for position, counts in drawn.items() if counts.pixels.keys() != {Mark(0)}}
-    stranded = {masks.names[p]: p for p in drawn if masks.names[p] not in landed and images.sizes[p].all()}
-    kind = "No polygon falls on the image (use map coordinates for a GeoTIFF, and pixels for any other image)"
-    for name, position in stranded.items():
-        if read_shapes(masks.path(position), images.georeferences[position]).geometries:
-            listing.problems.add(kind, name, listing.table.index[position])
