@@ -83,6 +83,7 @@ class _Opener:
             opened = open_stored(name := listing.path(name))
         bands, value_range, pixel_size = self.options.bands, self.options.value_range, self._pixel_sizes[position]
         with naming(name), opened as stored:
+            stored = listing.part(position, stored)
             yield ImageSource(stored, ReadOptions(channels, bands, value_range, pixel_size, sensors=sensors))
 
     def _prepared(self, source: ImageSource) -> ImageSource:
