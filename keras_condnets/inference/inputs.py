@@ -13,17 +13,28 @@ from typing import Any, TypeAlias
 import numpy as np
 from PIL import Image, ImageOps
 
-from keras_condnets.data.files import find_files
+from keras_condnets.data.files import find_files, stem_of, suffix_of
+from keras_condnets.data.images.nifti import is_nifti
 from keras_condnets.data.images.picture import from_pillow
-from keras_condnets.data.images.source import IMAGE_SUFFIXES, ImageSource, ReadOptions, format_of, open_stored
+from keras_condnets.data.images.series import find_series, is_dicom
+from keras_condnets.data.images.source import (
+    IMAGE_SUFFIXES,
+    ImageSource,
+    ReadOptions,
+    format_of,
+    open_stored,
+    read_volume_files,
+)
 from keras_condnets.data.images.stored import ArrayImage
 from keras_condnets.errors import InputError, naming
+from keras_condnets.layers import Description
 from keras_condnets.types import Array, PathLike
 
 Inputs: TypeAlias = PathLike | Array | Image.Image | Iterable[PathLike | Array | Image.Image]
 
-UNREADABLE = frozenset({".nii", ".heic", ".avif", ".czi", ".nd2", ".mrxs"})
+UNREADABLE = frozenset({".heic", ".avif", ".czi", ".nd2", ".mrxs"})
 """Images that cannot be read here. In a folder they fail like any bad file, so that none is skipped unnoticed."""
+_SUFFIXES = IMAGE_SUFFIXES | UNREADABLE
 TABLE = "predictions"
 EXTRAS = ("overlay", "probabilities")
 """These results are named `<name>.<extra>.<suffix>`, so no other image may get the name `<name>.<extra>`."""
@@ -31,7 +42,7 @@ EXTRAS = ("overlay", "probabilities")
 
 @dataclass(frozen=True, eq=False)
 class Item:
-    """One image: a file, a page of one, or an array."""
+    """One image: a file, a page of one, or an array. Or one volume, which opens as its middle slice."""
 
     name: str
     """The path of its results in the output folder, without a suffix."""
@@ -39,15 +50,24 @@ class Item:
     page: int | None = None
     """Counted from 0, in a stack."""
     array: ArrayImage | None = None
+    volume: tuple[Path, ...] = ()
+    """The files of a volume."""
+
+    @property
+    def files(self) -> list[Path]:
+        """Those that hold its pixels."""
+        return list(self.volume or filter(None, [self.path]))
 
     @contextmanager
     def open(self, options: ReadOptions) -> Iterator[ImageSource]:
         """Inside, a failure to read the image is an `InputError` that starts with its name."""
-        with (
-            naming(str(self)),
-            nullcontext(self.array) if self.array else open_stored(self.path or "", self.page) as stored,
-        ):
-            yield ImageSource(stored, options)
+        with naming(str(self)):
+            given = self.array
+            if self.volume:
+                slices = options.cut(read_volume_files(self.volume))
+                given = slices[len(slices) // 2]
+            with nullcontext(given) if given else open_stored(self.path or "", self.page) as stored:
+                yield ImageSource(stored, options)
 
     def __str__(self) -> str:
         return f"{self.path or self.name}{'' if self.page is None else f'#{self.page + 1}'}"
@@ -60,26 +80,51 @@ def is_single(inputs: Inputs) -> bool:
     return isinstance(inputs, Image.Image) or getattr(inputs, "ndim", None) in (2, 3)
 
 
-def list_items(inputs: Inputs, is_result: Callable[[Path], bool]) -> list[Item]:
+def list_items(inputs: Inputs, is_result: Callable[[Path], bool], model: Description | None = None) -> list[Item]:
     """The images in the order given. Folders and patterns leave out files for which `is_result`.
 
-    A file that is named twice is listed twice, as one item.
+    A file that is named twice is listed twice, as one item. A DICOM series is one item, if the `model` takes it.
     """
     alone = isinstance(inputs, str | os.PathLike | Image.Image) or _is_array(inputs) or not isinstance(inputs, Iterable)
     given: list[Any] = [inputs] if alone or isinstance(inputs, bytes | Mapping) else list(inputs)  # type: ignore[arg-type]
+    items = [
+        x for one in given for x in (_files(one, is_result) if isinstance(one, str | os.PathLike) else _arrays(one))
+    ]
     found: dict[object, list[Item]] = {}
     order = []
-    for one in given:
-        for item in _files(one, is_result) if isinstance(one, str | os.PathLike) else _arrays(one):
-            key = os.path.abspath(item.path) if item.path else len(found)  # noqa: PTH100  A link keeps its own name.
-            if key not in found:
-                found[key] = _pages(item) if item.path else [replace(item, name=f"image{len(found)}")]
-            order += found[key]
+    for item in _with_series(items, model) if model else items:
+        # A link keeps its own name.
+        key = os.path.abspath((item.volume or [item.path])[0]) if item.path else len(found)  # noqa: PTH100
+        if key not in found:
+            found[key] = _pages(item) if item.path else [replace(item, name=f"image{len(found)}")]
+        order += found[key]
     if not found:
         raise InputError("Expected one or more images. Received none.")
     distinct = list(dict.fromkeys(order))
     named = dict(zip(distinct, _named(distinct), strict=True))
     return [named[item] for item in order]
+
+
+def _with_series(items: list[Item], model: Description) -> list[Item]:
+    """With each DICOM series in the place of its first file, under the name of its folder if it has that to itself.
+
+    A model that was trained on single images takes even stacks, if it segments and has no range that they must fit.
+    """
+    if not model.slicing and (model.task != "segmentation" or model.sensors):
+        return items
+    files = dict.fromkeys(item.path for item in items if item.path)
+    stacks = [series.files for series in find_series(files) if model.slicing or series.is_even]
+    stack_of, shared = {file: stack for stack in stacks for file in stack}, Counter(x[0].parent for x in stacks)
+    joined = []
+    for item in items:
+        if not item.path or not (stack := stack_of.get(item.path)):
+            joined.append(item)
+        elif item.path == stack[0] and (len(stack) == 1 or shared[item.path.parent] > 1):
+            joined.append(replace(item, volume=stack))
+        elif item.path == stack[0]:
+            folder = item.path.parent
+            joined.append(Item(item.name.rpartition("/")[0] or folder.resolve().name, folder, volume=stack))
+    return joined
 
 
 def _is_array(value: object) -> bool:
@@ -104,22 +149,35 @@ def _files(given: PathLike, is_result: Callable[[Path], bool]) -> list[Item]:
     if path.is_dir():
         items = _folder(path, path)
     elif path.exists() or not (magic := [i for i, part in enumerate(path.parts) if glob.escape(part) != part]):
-        return [Item(path.stem, path)]
+        return [Item(_stem(path), path)]
     else:
         root, items = Path(*path.parts[: magic[0]]), []
         for match in map(Path, sorted(glob.glob(str(path), recursive=True))):  # noqa: PTH207  It may be absolute.
             if match.is_dir():
                 items += _folder(match, root)
-            elif match.suffix.lower() in IMAGE_SUFFIXES | UNREADABLE:
-                items.append(Item(match.stem, match))
+            elif _is_image(match):
+                items.append(Item(_stem(match), match))
     if not (items := [item for item in items if item.path and not is_result(item.path)]):
         raise InputError(f"No images in {given}. Expected files that end in {', '.join(sorted(IMAGE_SUFFIXES))}.")
     return items
 
 
 def _folder(folder: Path, root: Path) -> list[Item]:
-    files = find_files(folder, IMAGE_SUFFIXES | UNREADABLE)
-    return [Item(_inside(file.relative_to(root).with_name(file.stem).parts), file) for file in files]
+    files = filter(_is_image, find_files(folder))
+    return [Item(_inside(file.relative_to(root).with_name(_stem(file)).parts), file) for file in files]
+
+
+def _is_image(file: Path) -> bool:
+    return suffix_of(file) in _SUFFIXES or (_is_bare(file) and is_dicom(file))
+
+
+def _is_bare(file: Path) -> bool:
+    """Scanners name their files with no suffix, or by numbers with dots between them."""
+    return not file.suffix.strip(".0123456789")
+
+
+def _stem(file: Path) -> str:
+    return file.name if _is_bare(file) else stem_of(file)
 
 
 def _inside(parts: Iterable[str]) -> str:
@@ -128,6 +186,10 @@ def _inside(parts: Iterable[str]) -> str:
 
 
 def _pages(item: Item) -> list[Item]:
+    if item.path and is_nifti(item.path):
+        return [replace(item, volume=(item.path,))]
+    if item.volume:
+        return [item]
     pages = 1
     with suppress(InputError), naming(str(item)):  # A file that does not open fails later, by itself.
         pages = format_of(path := item.path or Path()).pages(path)

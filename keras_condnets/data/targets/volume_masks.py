@@ -1,4 +1,4 @@
-"""Targets for volumes: a class index for each voxel, from NIfTI masks."""
+"""Targets for volumes: a label for each, or a class index for each voxel, from NIfTI masks."""
 
 from collections.abc import Sequence
 from itertools import product
@@ -7,13 +7,14 @@ from typing import Any
 import numpy as np
 from scipy import ndimage
 
-from keras_condnets.data.dataset import Targets, digest
+from keras_condnets.data.dataset import Images, Targets, digest
 from keras_condnets.data.images.source import read_volume
 from keras_condnets.data.images.volume import Volume
 from keras_condnets.data.listing import Listing
 from keras_condnets.data.options import DataOptions
+from keras_condnets.data.targets.labels import read_labels
 from keras_condnets.data.targets.mask_values import Mark, Value, ValueCounts, settle_encoding
-from keras_condnets.data.volumes import Volumes
+from keras_condnets.data.volumes import Volumes, survey_volumes
 from keras_condnets.errors import InputError, naming
 from keras_condnets.tasks.task import IGNORE
 from keras_condnets.types import Array
@@ -22,13 +23,19 @@ ROUNDING = 0.01
 """Saving labels with a slope and an intercept moves them off the whole numbers, by less than this."""
 
 
-def read_volume_masks(
-    listing: Listing, images: Volumes, options: DataOptions, class_names: Sequence[str] | None, task: str
-) -> Targets:
+def read_volumes(
+    listing: Listing, options: DataOptions, task: str, class_names: Sequence[str] | None, channels: int | None
+) -> tuple[Listing, Images, Targets]:
+    if task not in ("segmentation", "classification"):
+        raise InputError(f"Volumes can be segmented or classified, and {listing.name} is for {task}.")
+    volumes = survey_volumes(listing, options, channels)
+    read = _read_masks if task == "segmentation" else read_labels
+    return listing, volumes, read(listing, volumes, options, class_names)
+
+
+def _read_masks(listing: Listing, images: Volumes, options: DataOptions, class_names: Sequence[str] | None) -> Targets:
     """Read every mask once, and settle what the values mean. A target is in the order of its volume's file."""
     table, problems = listing.table, listing.problems
-    if task != "segmentation":
-        raise InputError(f"Volumes can be segmented or classified, and {listing.name} is for {task}.")
     if "fov" in table:
         raise InputError("`fov` is for images. In the mask of a volume, give the outside a value, and set `ignore`.")
 
