@@ -14,6 +14,7 @@ from keras_condnets.data.images.source import (
     is_raster,
     open_image,
     read_image,
+    read_volume,
 )
 from keras_condnets.data.images.tiff import count_pages, open_raster
 from keras_condnets.data.listing import DataWarning, Listing, Problems
@@ -58,6 +59,7 @@ __all__ = [
     "open_raster",
     "parse_pixel_size",
     "read_image",
+    "read_volume",
     "split",
     "spreadsheet_text",
 ]

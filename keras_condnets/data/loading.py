@@ -29,6 +29,8 @@ from keras_condnets.data.targets.annotations import ANNOTATION_SUFFIXES, Annotat
 from keras_condnets.data.targets.labels import read_labels
 from keras_condnets.data.targets.masks import read_masks
 from keras_condnets.data.targets.points import read_points, with_unannotated_as_nodata
+from keras_condnets.data.targets.volume_masks import read_volumes
+from keras_condnets.data.volumes import VolumeDataset, Volumes, lists_volumes, survey_volumes
 from keras_condnets.data.windows import cut_large_images
 from keras_condnets.errors import InputError, as_path, naming, require_type
 from keras_condnets.layers.described import TaskName, as_class_names
@@ -63,6 +65,18 @@ def load(
     task = _task(listing, options)
     if options.crop and TASKS[task].dense:
         raise InputError(f"`crop` is for classification, and {listing.name} is for {task}.")
+    read = read_volumes if lists_volumes(listing) else _read_images
+    listing, images, targets = read(listing, options, task, class_names, channels)
+    table = with_image_columns(listing.table, images, options)
+    if not options.drop_leaks:
+        report_divided_groups(table, table["split"].replace("", "train"), listing.problems)
+    dataset = _checked(listing, task, table, options, images, targets)
+    return dataset.with_positive(options.positive) if options.positive and not class_names else dataset
+
+
+def _read_images(
+    listing: Listing, options: DataOptions, task: TaskName, class_names: Sequence[str] | None, channels: int | None
+) -> tuple[Listing, Images, Targets]:
     target = TASKS[task].target
     if TASKS[task].dense:
         listing = cut_large_images(listing, options, target_role(listing, target), target)
@@ -71,11 +85,7 @@ def load(
     targets = _TARGET_READERS[target](listing, images, options, class_names)
     annotations.finish()
     images = with_unannotated_as_nodata(listing, images) if target == "points" else images
-    table = with_image_columns(listing.table, images, options)
-    if not options.drop_leaks:
-        report_divided_groups(table, table["split"].replace("", "train"), listing.problems)
-    dataset = _checked(listing, task, table, options, images, targets)
-    return dataset.with_positive(options.positive) if options.positive and not class_names else dataset
+    return listing, images, targets
 
 
 def load_unlabelled(
@@ -83,9 +93,10 @@ def load_unlabelled(
 ) -> Dataset:
     """Read and check images without targets: one file, every image under a folder, or any source of `load`."""
     listing, options = _listing(source, options, labelled=False)
-    if options.window or (options.task and TASKS[options.task].dense):
+    survey = survey_volumes if lists_volumes(listing) else survey_images
+    if survey is survey_images and (options.window or (options.task and TASKS[options.task].dense)):
         listing = cut_large_images(listing, options, None, "")
-    images = survey_images(listing, options, channels)
+    images = survey(listing, options, channels)
 
     def no_target(position: int) -> NoReturn:
         raise InputError(f"{listing.name} was loaded without labels.")
@@ -133,7 +144,7 @@ def _checked(
     dataset = Dataset(listing.name, task, table, options, images, targets, table, np.arange(len(table)))
     if WINDOW in table and not (empty := (table[WINDOW] != "") & images.blank & images.has_nodata).all():
         dataset = dataset.select(~empty)  # The margins of a mosaic.
-    return dataset.with_sensors(sensors_of([dataset]))
+    return VolumeDataset.of(dataset) if isinstance(images, Volumes) else dataset.with_sensors(sensors_of([dataset]))
 
 
 def _list(path: Path, options: DataOptions, *, labelled: bool) -> Listing:
