@@ -17,7 +17,7 @@ from keras_condnets.models.blocks import WINDOW, Modulate, in_part
 from keras_condnets.models.description import measured
 from keras_condnets.models.graph import Rewriter, all_layers, copy_of, graph_of, image_among
 from keras_condnets.models.pretrained import backbone_layers
-from keras_condnets.models.receptive_field import ReceptiveField, calls, tiling
+from keras_condnets.models.receptive_field import calls, tiling
 from keras_condnets.types import Tensor
 
 Metadata: TypeAlias = Mapping[str, Any]
@@ -180,7 +180,9 @@ def _cells(model: keras.Model, chosen: set[keras.Layer]) -> tuple[ours.PadToGrid
     uses = list(calls(model))
     pads = [use for use in uses if isinstance(use.layer, ours.PadToGrid)]
     strides = {(use.layer, use.field.stride) for use in uses if use.layer in chosen}
-    pads_the_image = len(pads) == 1 and pads[0].field == ReceptiveField(grid=pads[0].layer.grid)
+    pads_the_image = len(pads) == 1 and all(
+        field.stride == 1 and field.grid == pad.grid and not field.halo() for pad, _, field in pads
+    )
     # A layer that is shared between two resolutions would need two sizes of cell.
     if pads_the_image and len(strides) == len(chosen) and tiling(model)["halo"] is not None:
         return pads[0].layer, dict(strides)

@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import keras
+import numpy as np
 from keras import layers
 
 from keras_condnets import layers as ours
@@ -13,28 +14,54 @@ from keras_condnets.layers.grid import PackMaps, UnpackMap
 from keras_condnets.layers.resize import ResizeLike, ResizeToPatches
 from keras_condnets.layers.transformer import ScaledResidual
 from keras_condnets.models.graph import all_layers, graph_of, is_graph
-from keras_condnets.types import Tensor
+from keras_condnets.types import Array, Tensor
 
 POINTWISE = (
     *(layers.Activation, layers.ReLU, layers.LeakyReLU, layers.ELU, layers.Softmax, layers.Identity, layers.Dense),
     *(layers.Add, layers.Subtract, layers.Multiply, layers.Average, layers.Maximum, layers.Concatenate),
     *(layers.BatchNormalization, layers.Normalization, layers.Rescaling, layers.Dropout, layers.SpatialDropout2D),
-    *(layers.ZeroPadding2D, ours.Described, ours.CropLike, ours.BackboneInput, ScaledResidual),
+    *(ours.Described, ours.CropLike, ours.BackboneInput, ScaledResidual),
 )
 SLIDING = (layers.Conv2D, layers.DepthwiseConv2D, layers.SeparableConv2D, layers.MaxPooling2D, layers.AveragePooling2D)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class ReceptiveField:
-    """Of a feature map, in pixels of the image."""
+    """Of a feature map, in pixels of the image. The defaults are the image's own.
+
+    Attributes:
+        stride: From one of its values to the next.
+        grid: Moving the image by a multiple of this moves the map, and changes nothing else.
+        sources: The fields of the maps that it is computed from.
+        depth: The number of layers on the longest path from the image.
+        reach: How far a value reads its sources before and after its own pixels. Infinite if that is not known.
+        statistics: The cell of a windowed normalisation, and how far the window extends beyond that cell.
+    """
 
     stride: float = 1
     grid: int = 1
-    """Moving the image by a multiple of this moves the map, and changes nothing else."""
-    halo: float = 0
-    """How far beyond its own pixels a value depends on the image. Infinite for all of it, or if that is not known."""
-    indirect: float = 0
-    """How much further it depends on the image through the statistics of stacked windowed normalisations."""
+    sources: tuple["ReceptiveField", ...] = ()
+    depth: int = 0
+    reach: tuple[float, float] = (0, 0)
+    statistics: tuple[float, float] | None = None
+
+    def halo(self, with_statistics: bool = True) -> float:
+        """How far beyond a tile that lies on the grid the map's values inside it depend on the image.
+
+        The margin that each layer needs is passed back to its sources, in whole values of each. That is tighter than a
+        sum of radii, which must allow for a tile that begins in the middle of every coarse value.
+        """
+        margins, widest = {self: np.zeros(2)}, 0.0
+        while margins:
+            field = max(margins, key=lambda field: field.depth)
+            margin = margins.pop(field)
+            if with_statistics and field.statistics:
+                margin = _round_up(margin, field.statistics[0]) + field.statistics[1]
+            for source in field.sources:
+                margins[source] = np.maximum(margins.get(source, 0), _round_up(margin + field.reach, source.stride))
+            if not field.sources:
+                widest = max(widest, *margin)
+        return float(widest)
 
 
 class Call(NamedTuple):
@@ -45,7 +72,7 @@ class Call(NamedTuple):
     field: ReceptiveField
 
 
-INDIRECT_CELLS = 6
+INDIRECT_CELLS = 7
 """Influence decays several-fold with each stacked windowed normalisation. Past this many cells, rounding hides it."""
 
 
@@ -54,9 +81,9 @@ def tiling(model: keras.Model) -> dict[str, Any]:
     if len(model.outputs[0].shape) != 4 or any(model.inputs[0].shape[1:3]):
         return {"grid": 1, "halo": None}
     whole = receptive_fields(model)[id(model.outputs[0])]
-    if math.isinf(whole.halo) and any(isinstance(layer, ResizeLike) for layer in all_layers(model)):
+    halo = min(whole.halo(), whole.halo(with_statistics=False) + INDIRECT_CELLS * whole.grid)
+    if math.isinf(halo) and any(isinstance(layer, ResizeLike) for layer in all_layers(model)):
         return {"grid": 1, "halo": None}  # Features that are resized to fit the image lie on no grid.
-    halo = whole.halo + min(whole.indirect, INDIRECT_CELLS * whole.grid)
     return {"grid": whole.grid, "halo": None if math.isinf(halo) else math.ceil(halo / whole.grid) * whole.grid}
 
 
@@ -81,47 +108,61 @@ def calls(model: keras.Model, inputs: list[ReceptiveField] | None = None) -> Ite
                 fields |= {id(call.output): call.field for call in inner}
                 after = [fields[id(x)] for x in layer.outputs]
             else:
-                after = [_after(layer, _merged(before))] * len(node.outputs)
+                after = [_after(layer, before)] * len(node.outputs)
             for x, field in zip(node.outputs, after, strict=True):
                 found[id(x)] = field
                 yield Call(layer, x, field)
 
 
-def _merged(inputs: list[ReceptiveField]) -> ReceptiveField:
-    strides, grids, halos, indirect = zip(*map(astuple, inputs), strict=True)
-    return ReceptiveField(min(strides), math.lcm(*grids), max(halos), max(indirect))
-
-
-def _after(layer: Any, before: ReceptiveField) -> ReceptiveField:
-    zoom, cell, radius, indirect = 1.0, 1, math.inf, 0
+def _after(layer: Any, sources: list[ReceptiveField]) -> ReceptiveField:
+    stride = min(source.stride for source in sources)
+    zoom, cell, statistics = 1.0, 1, None
+    before = after = math.inf  # In values of the finest source.
     if (
         isinstance(layer, POINTWISE)
         or type(layer).__name__ in ("Add", "Multiply", "Concatenate", "Relu")
         or (isinstance(layer, layers.LayerNormalization) and keras.tree.flatten(layer.axis) in ([-1], [3]))
     ):
-        radius = 0
+        before = after = 0
     elif isinstance(layer, PackMaps | UnpackMap):
-        zoom, radius = max(layer.factors) if isinstance(layer, PackMaps) else 1 / layer.factor, 0
+        zoom, before, after = max(layer.factors) if isinstance(layer, PackMaps) else 1 / layer.factor, 0, 0
     elif isinstance(layer, ResizeToPatches):
         zoom = 1 / layer.factor
     elif isinstance(layer, ours.PadToGrid):
-        cell, radius = layer.grid, 0
+        cell, before, after = layer.grid, 0, 0
+    elif isinstance(layer, layers.ZeroPadding2D):  # It moves the map.
+        (top, _), (left, _) = layer.padding
+        before, after = max(top, left), -min(top, left)
     elif isinstance(layer, SLIDING) and len(set(layer.strides)) == 1:
-        size = max(getattr(layer, "kernel_size", None) or layer.pool_size)
-        span, zoom = (size - 1) * max(getattr(layer, "dilation_rate", [1])), layer.strides[0]
-        radius = 0 if span < zoom else span if layer.padding == "valid" else math.ceil(span / 2)
+        zoom, span = layer.strides[0], _span(layer)
+        overlap = max(span + 1 - zoom, 0)
+        # With a stride, "same" pads more or less before the map, depending on its size.
+        before, after = (0, overlap) if layer.padding == "valid" else (span // 2, overlap - overlap // 2)
     elif isinstance(layer, layers.Conv2DTranspose):
-        zoom, radius = 1 / min(layer.strides), math.ceil(max(layer.kernel_size) / min(layer.strides))
+        step = min(layer.strides)
+        overlap = _span(layer) if layer.output_padding else max(_span(layer) + 1 - step, 0)
+        zoom, before, after = 1 / step, overlap / step, overlap / step
     elif isinstance(layer, layers.UpSampling2D) and layer.interpolation in ("nearest", "bilinear"):
-        zoom, radius = 1 / min(layer.size), 1 if layer.interpolation == "nearest" else 2
+        zoom = 1 / min(layer.size)
+        before = after = 0 if layer.interpolation == "nearest" else 1 / 2
     elif isinstance(layer, ours.ConditionalNormalization) and (layer.kind != "group" or layer.window):
-        cell = layer.cell or 1
-        radius, indirect = 0, (layer.window or 1) // 2 * cell
+        cell, before, after = layer.cell or 1, 0, 0
+        statistics = (cell * stride, layer.window // 2 * cell * stride) if layer.window else None
     elif isinstance(layer, ours.AuxiliaryNetwork) and layer.reach and layer.cell:
-        zoom, radius = layer.cell, layer.reach
+        # Its convolutions pad a whole number of cells only at the end.
+        zoom, before, after = layer.cell, layer.reach - layer.cell, layer.reach
     elif isinstance(layer, ours.NeighborhoodSimilarity | ours.LocalContextNormalization) and layer.reach is not None:
-        radius = layer.reach
-    grid = math.lcm(before.grid, math.ceil(before.stride * max(zoom, cell)))
-    return ReceptiveField(
-        before.stride * zoom, grid, before.halo + radius * before.stride, before.indirect + indirect * before.stride
-    )
+        before = after = layer.reach
+    grid = math.lcm(*(source.grid for source in sources), math.ceil(stride * max(zoom, cell)))
+    depth = 1 + max(source.depth for source in sources)
+    return ReceptiveField(stride * zoom, grid, tuple(sources), depth, (before * stride, after * stride), statistics)
+
+
+def _span(layer: Any) -> int:
+    """From the first value that a kernel or pool reads to the last."""
+    size = max(getattr(layer, "kernel_size", None) or layer.pool_size)
+    return int((size - 1) * max(getattr(layer, "dilation_rate", [1])))
+
+
+def _round_up(margin: Array, multiple: float) -> Array:
+    return np.asarray(np.ceil(margin / multiple) * multiple)
