@@ -30,6 +30,7 @@ PRETRAINED = {"label": BACKBONE, "mask": f"unet_{BACKBONE}"}
 WORK, VALIDATION_WORK = 52e12, 2e12
 """Floating-point operations for training, and for each pass over the validation data. Two cores do 7e12 a minute."""
 EPOCHS, MOST_PASSES = 3, 40
+FINE_TUNING = {"learning_rate": 3e-4, "pretrained_rate": 0.3, "layer_decay": 0.8, "oversample": 1, "balance_classes": 0}
 THIN, THICK = 8, 24
 """In pixels: objects thinner than the first need full resolution, and those thicker than the second can be shrunk."""
 CROP, ENLARGED = 256, 336
@@ -111,10 +112,10 @@ def _for_labels(recipe: Recipe, train: Dataset, reasons: list[str]) -> Recipe:
         reasons.append(
             f"Images are resized to {side} px. The head is fitted first, and then the backbone is fine-tuned."
         )
-    training = _schedule(steps, size, VALIDATION_WORK / work) | {"probe": probe, "learning_rate": 3e-4}
+    training = _schedule(steps, size, VALIDATION_WORK / work) | {"probe": probe} | FINE_TUNING
     recipe = _with_defaults(recipe, "model", {"input_size": side})
     recipe = recipe.updated({"model.options": {"fine_tuning": "full"} | recipe.model.options})
-    augment = {"flip": flip, "shift": 0.06, "zoom": 0.15, "color": 0.4, "blur": 0.1}
+    augment = {"flip": flip, "shift": 0.06, "zoom": 0.15, "color": 0.6, "blur": 0.1}
     return _with_defaults(recipe if recipe.augment else recipe.updated({"augment": augment}), "training", training)
 
 
@@ -190,6 +191,7 @@ def _schedule(steps: float, batch_size: int, validation_crops: float) -> dict[st
         "epochs": EPOCHS,
         "steps_per_epoch": max(1, round(steps / EPOCHS)),
         "batch_size": batch_size,
+        "precision": "bfloat16",
         "validation_crops": max(8, int(validation_crops)),
     }
 
