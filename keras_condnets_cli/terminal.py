@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -23,6 +24,7 @@ def library() -> Iterator[None]:
     try:
         mistake = _import_quietly()
         try:
+            warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"
             yield
         except (mistake, OSError) as error:
             _stop(f"Error: {error}")

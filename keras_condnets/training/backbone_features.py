@@ -40,7 +40,7 @@ def probe(model: keras.Model, plan: Plan) -> tuple[float, float]:
     task, last, train = task_of(model), head(model), plan.splits.train
     if task.dense or last not in model.layers:
         raise InputError("training.probe is for a classifier whose head is one of its own layers. Set it to 0.")
-    part = sample(train, plan.recipe.training.probe or 0, train.labels).with_sensors(task.description.sensors)
+    part = sample(train, plan.recipe.training.probe or 0, train.labels).read_as(task.description)
     extractor = keras.Model(model.input, last.input)
     extract = tf.function(lambda images: extractor(images, training=False), autograph=False, reduce_retracing=True)
     chunks = (part.select(slice(start, start + plan.batch_size)) for start in range(0, len(part), plan.batch_size))

@@ -58,6 +58,8 @@ def settle(
     if task.target in PRETRAINED and re.fullmatch(r"(unet_)?dinov2_\w+", str(recipe.model.start)):
         recipe = (_for_masks if task.dense else _for_labels)(recipe, train, reasons)
         bounded = False
+    elif train.slicing and recipe.model.start == "unet":
+        recipe, bounded = _for_slices(recipe, train, reasons), False
     recipe, description = _settle_model(recipe, splits, start)
     return (
         _settle_training(recipe, task(description), train, bounded and not recipe.training.steps_per_epoch),
@@ -104,7 +106,7 @@ def _for_labels(recipe: Recipe, train: Dataset, reasons: list[str]) -> Recipe:
     side = recipe.model.input_size or PATCH * int(np.clip(round(_median_side(train) / PATCH), 6, 12))
     work, size = _forward_work(side), recipe.training.batch_size or 16
     probe = min(len(train), 150 * len(train.class_names), int(WORK / 4 / work))
-    steps = min((WORK - probe * work) / (3 * work), MOST_PASSES * len(train)) / size
+    steps = min((WORK - probe * work) / (3 * work), MOST_PASSES * train.depths.sum()) / size
     flip = recipe.augment.flip if recipe.augment else safe_flips(train, dense=False)
     if not recipe.augment:
         reasons.append(_FLIP_REASONS[flip])
@@ -167,7 +169,7 @@ def _for_masks(recipe: Recipe, train: Dataset, reasons: list[str]) -> Recipe:
     rest = features / 12 + 3e5 * side**2 * bool(options["widths"])
     is_frozen = options.get("fine_tuning", "frozen") == "frozen" and options.get("weights", True)
     reuse = recipe.training.reuse or (4 if is_frozen else 1)
-    crops = len(train) * max(1, (longer / side) ** 2)
+    crops = train.depths.sum() * max(1, (longer / side) ** 2)
     steps = min(WORK / (rest + features * (1 / reuse if is_frozen else 3)), 10 * MOST_PASSES * crops) / size
     overlap = 1 if longer <= side else 4
     training = _schedule(steps, size, VALIDATION_WORK / (features + rest / 3) / overlap)
@@ -177,6 +179,23 @@ def _for_masks(recipe: Recipe, train: Dataset, reasons: list[str]) -> Recipe:
     return _with_defaults(
         recipe if recipe.augment else recipe.updated({"augment": augment}), "training", training | {"reuse": reuse}
     )
+
+
+def _for_slices(recipe: Recipe, train: Dataset, reasons: list[str]) -> Recipe:
+    """A U-Net from scratch, for the slices of volumes."""
+    wanted, pixel_size = recipe.model, float(train.table["pixel_size"].median())
+    zoom = min(1, max(THICK / 2 / measure_objects(train).thickness, CROP / 2 / _median_side(train)))
+    model = {} if wanted.image_size else {"pixel_size": wanted.pixel_size or float(f"{pixel_size / zoom:.3g}")}
+    side = wanted.input_size or min(CROP // 2, 16 * math.ceil(_median_side(train) * zoom / 16))
+    flip = recipe.augment.flip if recipe.augment else safe_flips(train, dense=True)
+    if not recipe.augment:
+        reasons.append(_FLIP_REASONS[flip])
+    size, work = recipe.training.batch_size or 16, 3e5 * side**2
+    steps = min(WORK / work, 10 * MOST_PASSES * train.depths.sum()) / size
+    recipe = _with_defaults(recipe, "model", model | {"input_size": side})
+    augment = {"flip": flip, "rotate": 10, "zoom": 0.15, "color": 0.3, "blur": 0.15, "noise": 0.1}
+    recipe = recipe if recipe.augment else recipe.updated({"augment": augment})
+    return _with_defaults(recipe, "training", _schedule(steps, size, 3 * VALIDATION_WORK / work))
 
 
 _FLIP_REASONS = {
@@ -255,6 +274,7 @@ def _settle_model(recipe: Recipe, splits: Splits, start: keras.Model | None) -> 
     )
     reading = recipe.data.model_dump(include={"bands", "value_range", "crop"})
     reading["sensors"] = sensors_of([train, splits.validation], sensors)
+    reading["slicing"] = train.slicing
     appearance = recipe.data.appearance
     preprocessing = appearance.kind if appearance and appearance.is_preprocessing else None
     return recipe, Description(train.task, train.class_names, **scale, **reading, preprocessing=preprocessing)
@@ -274,7 +294,9 @@ def _settle_training(recipe: Recipe, task: Task, train: Dataset, bounded: bool) 
             f"A batch would have {pixels:,} pixels, and the limit is {MAX_BATCH_PIXELS:,}. "
             "Lower training.batch_size or model.input_size."
         )
-    steps = wanted.steps_per_epoch or math.ceil(crops_per_example(working_sizes(train, task), task).sum() / batch_size)
+    steps = wanted.steps_per_epoch or math.ceil(
+        crops_per_example(working_sizes(train, task), task) @ train.depths / batch_size
+    )
     steps = min(steps, ENOUGH_STEPS // FEWEST_EPOCHS) if bounded else steps
     fine_tuning = start not in ARCHITECTURES and not recipe.model.freeze
     defaults = {

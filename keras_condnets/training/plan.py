@@ -21,6 +21,7 @@ from keras_condnets.training.defaults import crops_per_example, positive_class, 
 from keras_condnets.training.exposure import without_leaks
 from keras_condnets.training.recipe import Augment, Recipe, Source, TestData, expand
 from keras_condnets.training.sources import data_at, model_at
+from keras_condnets.training.volumes import slice_volumes, with_fewer_slices
 
 T = TypeVar("T")
 _TESTS: WeakKeyDictionary[Dataset, dict[str, Dataset]] = WeakKeyDictionary()
@@ -122,14 +123,16 @@ def make_plan(recipe: Recipe, dataset: Dataset | None = None, pretrained: bool |
     tests = tuple(read[repr((test, dataset.class_names))] for test in recipe.test)
     splits = data.split(dataset, hold_out=wanted.hold_out, validation=wanted.validation, seed=wanted.split_seed)
     splits = without_leaks(recipe, splits, tests)
-    recipe, description, reasons = settle(recipe, splits, starting_model(recipe), pretrained)
+    start = starting_model(recipe)
+    recipe, splits, notes = slice_volumes(recipe, splits, describe(start) if start else None)
+    recipe, description, reasons = settle(recipe, splits, start, pretrained)
     if limit := recipe.training.validation_crops:
         splits = _with_less_validation(splits, TASKS[dataset.task](description), limit)
     unlabelled = None
     if wanted.unlabelled:
         options = Source.model_validate(alike | wanted.unlabelled.model_dump(exclude_none=True))
         unlabelled = data.load_unlabelled(expand(options.source), options, channels=dataset.channels)
-    return Plan(recipe, description, splits, dataset.fingerprint(), unlabelled, tests, tuple(reasons))
+    return Plan(recipe, description, splits, dataset.fingerprint(), unlabelled, tests, (*notes, *reasons))
 
 
 def starting_model(recipe: Recipe) -> keras.Model | None:
@@ -173,9 +176,10 @@ def _with_less_validation(splits: Splits, task: Task, limit: int) -> Splits:
         validation.labels if task.target == "label" and task.classes == 2 else validation.table["domain"].to_numpy()
     )
     order = order[interleaved(strata[order])]
-    crops = crops_per_example(working_sizes(validation, task), task)[order]
-    kept = np.sort(order[: np.searchsorted(np.cumsum(crops), limit) + 1])
-    note = f" To bound the time, {len(kept):,} of the validation images are scored." * (len(kept) < len(order))
+    crops = crops_per_example(working_sizes(validation, task), task)
+    validation, limit, note = with_fewer_slices(validation, crops, limit)
+    kept = np.sort(order[: np.searchsorted(np.cumsum((crops * validation.depths)[order]), limit) + 1])
+    note += f" To bound the time, {len(kept):,} of the validation images are scored." * (len(kept) < len(order))
     return splits._replace(validation=validation.select(kept), rule=splits.rule + note)
 
 

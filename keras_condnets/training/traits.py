@@ -7,6 +7,7 @@ from scipy import stats
 
 from keras_condnets.data import IGNORE, Dataset
 from keras_condnets.data.images.regions import whole
+from keras_condnets.data.listing import WINDOW
 from keras_condnets.evaluation.scoring import interleaved
 from keras_condnets.types import Array
 
@@ -105,4 +106,4 @@ def measure_objects(train: Dataset) -> Objects:
             perimeters += zoom * np.pi / 4 * np.bincount(np.append(one[edge], other[edge]), minlength=classes)
     present = np.flatnonzero(perimeters[1:]) + 1
     thickness = np.quantile(2 * areas[present] / perimeters[present], 0.25) if len(present) else THUMBNAIL
-    return Objects(float(thickness), bool(on_edge < overall / 10))
+    return Objects(float(thickness), bool(on_edge < overall / 10 and WINDOW not in train.table))

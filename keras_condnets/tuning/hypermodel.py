@@ -150,7 +150,7 @@ def _restyled_scores(predictor: Predictor, dataset: Dataset, style: Augment) -> 
 
 def restyled(dataset: Dataset, task: Task, style: Augment) -> Iterator[Array]:
     """The images after the appearance augmentation `style`, the same in every call. Dense ones are at working scale."""
-    sources = dataset.with_sensors(task.description.sensors).sources()
+    sources = dataset.read_as(task.description).sources()
     images = (fill_nodata(working_image(task, source)) if task.dense else source.read() for source in sources)
     done = 0
     for (height, width, _), alike in groupby(images, np.shape):
