@@ -1,5 +1,6 @@
 """`keras-condnets predict`."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -29,6 +30,9 @@ def predict(
     value_range: Annotated[
         str | None, typer.Option(metavar="BLACK,WHITE", help="The values that stand for black and white.")
     ] = None,
+    modality: Annotated[
+        str | None, typer.Option(metavar="ct|mri", help="What volumes hold. By default the model or their values tell.")
+    ] = None,
     flips: Annotated[bool, typer.Option("--flips", help="Average over four mirror images.")] = False,
     patches: Annotated[
         bool | None,
@@ -57,6 +61,7 @@ def predict(
                 pixel_size=pixel_size,
                 bands=chosen_bands,
                 value_range=chosen_range,
+                modality=modality,
                 flips=flips,
                 patches=patches,
                 probabilities=probabilities,
@@ -87,5 +92,8 @@ def _summarize(results: Sequence["Prediction"], out: Path) -> None:
     if written := [result for result in results if result.files]:
         first = ", ".join(str(path) for path in written[0].files.values())
         say(f"{counted(len(written), 'image')} done: {first}{', ...' if len(written) > 1 else ''}")
+    for kind, count in Counter(result.modality for result in results if result.modality).items():
+        scale = "on its absolute scale" if kind == "ct" else "scaled by volume"
+        say(f"{counted(count, 'volume')} read as {kind.upper()}, {scale}. --modality overrides that.")
     if kept := sum(result.kept for result in results):
         say(f"An earlier run had already done {counted(kept, 'image')}, with the same model, options and pixels.")

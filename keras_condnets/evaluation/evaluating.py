@@ -23,6 +23,8 @@ from keras_condnets.evaluation.report import (
     calibration_bins,
     class_summaries,
     notes,
+    percent,
+    words,
 )
 from keras_condnets.evaluation.scoring import LEVEL, dataset_stats, interleaved, intervals, resampling_units
 from keras_condnets.evaluation.views import Panel, View, view_of
@@ -101,7 +103,7 @@ def evaluate(
     else:
         source, (dataset, carried) = given, read_for(network, origin, given, changes or {})
     selection = select_rows(network, origin, source, dataset, split)
-    dataset, seen = selection.dataset.with_sensors(task.description.sensors), selection.seen
+    dataset, seen = selection.dataset.read_as(task.description), selection.seen
     require_probabilities(next(predictor.probabilities(dataset.select([0]).sources())))
     stats = dataset_stats(predictor, dataset, progress=True)
 
@@ -133,7 +135,7 @@ def evaluate(
             "name": dataset.name,
             "fingerprint": dataset.fingerprint(),
             "split": selection.split,
-            "rule": selection.rule,
+            "rule": " ".join([selection.rule, *dataset.notes()]),
             "left_out": selection.left_out,
             "included": selection.included,
             "options_from_recipe": carried,
@@ -194,6 +196,9 @@ def _worst_examples(
         image, target = dataset.image(row), dataset.target(row)
         (output,) = predictor.probabilities(dataset.select([row]).sources())
         verdict = view.verdict(output, target, image.shape[:2])
+        if dataset.slicing:  # That is of the one slice that is shown.
+            score = view.task.scores(rows_of(stats, np.array([row])))[view.task.metric]
+            verdict = f"Volume: {words(view.task.metric)} {percent(score)}. This slice: {verdict}"
         example = Example(name=table["name"][row], domain=table["domain"][row], verdict=verdict)
         worst.append((example, view.panels(image, target, {"Prediction": output})))
     return worst

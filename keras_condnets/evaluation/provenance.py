@@ -130,7 +130,8 @@ def load_like(model: keras.Model, source: PathLike | Columns | Dataset, options:
     description = describe(model)
     # Nothing is trained here, so a group in two splits is no reason to stop.
     options = options.model_copy(update={"task": description.task, "drop_leaks": True})
-    return data.as_dataset(source, options, class_names=description.class_names, channels=model.inputs[0].shape[-1])
+    dataset = data.as_dataset(source, options, class_names=description.class_names, channels=model.inputs[0].shape[-1])
+    return dataset.read_as(description) if dataset.slicing else dataset
 
 
 def with_metadata_domains(dataset: Dataset, metadata: Any) -> Dataset:

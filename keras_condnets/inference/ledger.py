@@ -48,6 +48,7 @@ def job_settings(fingerprint: str, reading: ReadOptions, flips: bool, patches: b
     """A digest of a model and of `predict`'s options. The text is fixed, since the ledgers of all releases hold it."""
     shown = f"channels={reading.channels}, pixel_size={reading.pixel_size}, bands={reading.bands or ()}"
     shown += f", value_range={reading.value_range}, trained_range={reading.trained_range}"
+    shown += f", modality={reading.modality}" if reading.modality else ""
     return hashlib.sha256(f"('0.1.0', {fingerprint!r}, Reading({shown}), {flips}, {patches})".encode()).hexdigest()
 
 

@@ -17,14 +17,17 @@ from rich.progress import MofNCompleteColumn, Progress
 from keras_condnets import data, zoo
 from keras_condnets.data import ImageSource, ReadOptions
 from keras_condnets.data.dataset import digest
+from keras_condnets.data.images.nifti import is_nifti
 from keras_condnets.data.images.raster import small_block_cache
 from keras_condnets.data.images.stored import ArrayImage
+from keras_condnets.data.images.volume import Slice
 from keras_condnets.errors import InputError, as_path, naming, require_type
 from keras_condnets.inference import formats
 from keras_condnets.inference.inputs import TABLE, Inputs, Item, is_single, list_items
 from keras_condnets.inference.ledger import Entry, Folder, job_settings
 from keras_condnets.inference.network import Network, assumptions, fingerprint
 from keras_condnets.inference.predictor import InferenceStep, Predictor, Steps, run_overlapped, then
+from keras_condnets.inference.volumes import volume_writer
 from keras_condnets.inference.writers import LabelWriter, MaskWriter, PatchMapWriter, PointsWriter, Writer, needs_map
 from keras_condnets.layers.sensor import ValueRange
 from keras_condnets.storage import sha256
@@ -53,6 +56,7 @@ class Prediction:
         label: A classifier's class for the image. None for a map of patches.
         probability: That class's probability.
         patch_size: For a map of patches, the height and width of one, in the image's pixels.
+        modality: For a volume, whether it was read as "ct" or as "mri". Its arrays have the axes of its file.
     """
 
     name: str
@@ -64,6 +68,7 @@ class Prediction:
     label: str | None = None
     probability: float | None = None
     patch_size: tuple[float, float] | None = None
+    modality: str | None = None
     _arrays: Mapping[str, Any] = field(default_factory=dict, repr=False)
 
     @property
@@ -89,6 +94,9 @@ class Prediction:
             return np.asarray(self._arrays[kind])
         if kind not in self.files:
             raise AttributeError(f"This result has no {kind}. {advice}")
+        if is_nifti(self.files[kind]):
+            values = data.read_volume(self.files[kind]).stored.copy()
+            return values[..., 0] if kind == "mask" else values
         return read(self.files[kind])
 
 
@@ -183,7 +191,7 @@ class PredictionJob:
         folder, entry = self.folder, None
         if folder:
             with naming(str(item)):
-                stamp = _array_content(item.array, self.reading) if item.array else content(item.path or Path())
+                stamp = _array_content(item.array, self.reading) if item.array else " ".join(map(content, item.files))
             entry = Entry(item.name, folder.settings, [self._keys[item]], f"{stamp} {item.page}", self.extras)
             if earlier := folder.current(entry):
                 yield then(partial(self._keep, item, earlier))
@@ -200,6 +208,8 @@ class PredictionJob:
 
     def _kind(self, source: ImageSource) -> type[Writer]:
         task = self.predictor.task
+        if isinstance(source.stored, Slice):
+            return volume_writer(task)
         if not task.dense and (needs_map(task.description, source) if self.patches is None else self.patches):
             return PatchMapWriter
         return WRITERS[task.output]
@@ -255,6 +265,7 @@ def predict(
     pixel_size: float | str | None = None,
     bands: Sequence[int] | None = None,
     value_range: ValueRange | None = None,
+    modality: str | None = None,
     flips: bool = False,
     patches: bool | None = None,
     probabilities: bool = False,
@@ -279,6 +290,7 @@ def predict(
         pixel_size: Metres per pixel, or text such as "30cm", "0.5um" or "40x". It overrides the files'.
         bands: The bands to use, counted from 1. By default those that the model was trained with, or all but alpha.
         value_range: The values for black and white. By default the model's, for images that fit them.
+        modality: Of volumes: "ct" keeps its absolute scale, and "mri" is scaled by volume. By default the model's.
         flips: Average over the image and its three mirror images.
         patches: Whether a classifier maps an image patch by patch. By default it does for slides and large rasters.
         probabilities: Keep a dense model's probabilities too.
@@ -306,14 +318,14 @@ def predict(
     description = predictor.task.description
     description.require_raw_images()
     reading = ReadOptions.for_model(
-        description, predictor.channels, bands=bands, value_range=value_range, pixel_size=metres
+        description, predictor.channels, bands=bands, value_range=value_range, pixel_size=metres, modality=modality
     )
 
     folder = None
     if out is not None:
         settings = job_settings(fingerprint(predictor.network), reading, flips, patches)
         folder = Folder(as_path("out", out), settings, overwrite)
-    listed = list_items(inputs, folder.holds_result if folder else lambda _: False)
+    listed = list_items(inputs, folder.holds_result if folder else lambda _: False, description)
     items = list(dict.fromkeys(listed))
 
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())

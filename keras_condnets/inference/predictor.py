@@ -143,7 +143,7 @@ class Predictor:
     def probabilities(self, images: Iterable[ImageSource | tuple[Array, float | None]]) -> Iterator[Array]:
         """The output at working scale for each open image, or HWC pixels in 0..255 and their metres per pixel."""
         done: deque[Array] = deque()
-        steps = (step for image in images for step in self._steps(image, done.append))
+        steps = (step for image in images for step in self.steps(image, done.append))
         for group in _grouped(steps):
             _finish(group, _outputs(self.network, group))
             while done:
@@ -196,9 +196,10 @@ class Predictor:
 
         return InferenceStep([np.flip(pixels[within(window, seen)], flip) for window, flip in cuts], finish)
 
-    def _steps(
+    def steps(
         self, image: ImageSource | tuple[Array, float | None], take: Callable[[Array], None]
     ) -> Iterator[InferenceStep]:
+        """The steps that hand `take` one image's output at working scale."""
         self.notice(source := image if isinstance(image, ImageSource) else from_pixels(*image))
         if not self.task.dense:
             yield self.classify([working_image(self.task, source)], lambda rows: take(rows[0]))
