@@ -29,7 +29,7 @@ from keras_condnets.types import Array, PathLike
 from keras_condnets.zoo.cards import RECIPE, Card
 
 MASK_OPTIONS = ("mask_values", "mask_threshold", "ignore")
-PORTABLE = ("bands", "value_range", "appearance", "classes", *MASK_OPTIONS)
+PORTABLE = ("bands", "value_range", "appearance", "classes", "class_field", "regions", "outside", *MASK_OPTIONS)
 """What a sensor's or a labeller's values mean. The other options describe one particular set of files."""
 
 
