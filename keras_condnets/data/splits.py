@@ -9,8 +9,9 @@ import pandas as pd
 from keras_condnets.data.columns import text_key
 from keras_condnets.data.dataset import Dataset
 from keras_condnets.data.leakage import Tiles, connect, group_codes, outranked, report_divided_groups, same_code
-from keras_condnets.data.listing import Problems
+from keras_condnets.data.listing import WINDOW, Problems
 from keras_condnets.errors import InputError, require_type, unknown
+from keras_condnets.tasks import TASKS
 from keras_condnets.types import Array
 
 _TRAIN, _VALIDATION, _TEST = range(3)
@@ -107,6 +108,8 @@ def _draw_validation(pool: Dataset, share: float, random: np.random.Generator) -
     """Which rows become validation, which are left out for touching those, and a description of the draw."""
     table, tiles = pool.table, Tiles(pool.footprints())
     ties = {_KEPT_WHOLE[role]: same_code(codes) for role, codes in group_codes(table).items()}
+    if WINDOW in table and table["image"].nunique() == 1:  # One slide has only its own windows to validate on.
+        ties.pop(_KEPT_WHOLE["source_image"], None)
     ties["duplicate images"] = same_code(pool.copies())
     solid = connect(len(pool), [*ties.values(), same_code(tiles.spots)])
     ties["touching map tiles"] = tiles.pairs()
@@ -122,6 +125,7 @@ def _draw_validation(pool: Dataset, share: float, random: np.random.Generator) -
             f"No validation set can be drawn from the {len(pool):,} training example(s) of {pool.name} that leaves "
             f"every class something to train on{f' and keeps {whole} together' if whole else ''}. Add data, or mark "
             "the validation rows in a `split` column."
+            + " To cut images into parts, pass --set data.window=SIDE." * (TASKS[pool.task].dense and len(pool) == 1)
         )
     strata = " and ".join(["class"] * by_class + ["domain"] * bool(domains.any()))
     how = (f", stratified by {strata}" if strata else "") + (f", keeping {whole} together." if whole else ".")
