@@ -26,6 +26,7 @@ from keras_condnets.data.images.source import (
     read_volume_files,
 )
 from keras_condnets.data.images.stored import ArrayImage
+from keras_condnets.data.images.vrt import checked, is_vrt
 from keras_condnets.errors import InputError, naming
 from keras_condnets.layers import Description
 from keras_condnets.types import Array, PathLike
@@ -56,6 +57,8 @@ class Item:
     @property
     def files(self) -> list[Path]:
         """Those that hold its pixels."""
+        if self.path and is_vrt(self.path):
+            return list(checked(self.path).files)
         return list(self.volume or filter(None, [self.path]))
 
     @contextmanager

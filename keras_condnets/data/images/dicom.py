@@ -10,13 +10,15 @@ from typing import Any
 
 import numpy as np
 
-from keras_condnets.data.images.stored import MAX_PAGES, MAX_WHOLE_PIXELS, TOO_LARGE, ArrayImage, Format, StoredImage
+from keras_condnets.data.images.stored import MAX_PAGES, MAX_WHOLE_PIXELS, TOO_LARGE, ArrayImage, Format, StoredImage, version_of
 from keras_condnets.data.images.volume import HOUNSFIELD
 from keras_condnets.errors import InputError, import_extra
 from keras_condnets.types import Array
 
 RADIOGRAPHS = ("CR", "DX", "MG", "XA", "RF", "IO", "PX")
 """Modalities whose images fill the depth that they declare. MRI and PET have no scale of their own."""
+KEPT_BYTES = 2**29
+"""A smaller file stays in memory while its frames are read. Of a larger one, each frame is looked up anew."""
 _SUFFIXES = (".dcm", ".dicom", ".ima")
 
 # Scanners bend the standard in tags that do not bear on the pixels, and a warning could quote a patient's details.
@@ -31,19 +33,21 @@ def dicom_library() -> Iterator[Any]:
         yield pydicom
     except InputError:
         raise
+    except pydicom.errors.InvalidDicomError as error:
+        raise InputError("It lacks the header of a DICOM file. Export it again, as a standard DICOM file.") from error
     except Exception as error:
         raise InputError(f"Cannot be read as DICOM: {' '.join(str(error).split())[:300].rstrip('.')}.") from error
 
 
 def read_header(path: Path) -> Any:
-    status = path.stat()
-    return _read_header(path.absolute(), status.st_mtime_ns, status.st_size)
+    """The file as a pydicom dataset, whose pixels are read when they are first asked for."""
+    return _read_header(*version_of(path))
 
 
 @lru_cache(maxsize=2)  # Every frame asks for it, and it can describe every frame.
 def _read_header(path: Path, *version: int) -> Any:
     with dicom_library() as pydicom:
-        header = pydicom.dcmread(path, stop_before_pixels=True)
+        header = pydicom.dcmread(path, defer_size=2**16)
         count_frames(header)
         return header
 
@@ -86,8 +90,7 @@ def groups_of(header: Any) -> tuple[str, ...]:
 def _open(path: Path, frame: int) -> Iterator[StoredImage]:
     header = read_header(path)
     with dicom_library() as pydicom:
-        is_deflated = header.file_meta.TransferSyntaxUID.is_deflated  # Its frames cannot be read one by one.
-        stored = pydicom.pixels.pixel_array(pydicom.dcmread(path) if is_deflated else path, index=frame)
+        stored = pydicom.pixels.pixel_array(header if path.stat().st_size < KEPT_BYTES else path, index=frame)
         values, white, declared = frame_values(stored, header, frame), 2.0**header.BitsStored - 1, None
         if header.get("Modality") == "CT" and values.ndim == 2 and stored.itemsize > 1:
             values, declared = values.astype(np.float32).clip(*HOUNSFIELD), HOUNSFIELD

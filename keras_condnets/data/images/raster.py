@@ -96,7 +96,7 @@ def alpha_band(raster: Raster) -> int | None:
         return None
     sample = raster.read(tagged[0], out_shape=(min(raster.height, 256), min(raster.width, 256)))
     visible = sample[sample > 0]
-    is_alpha = raster.driver != "GTiff" or not visible.size or np.mean(visible == visible.max()) >= 0.5
+    is_alpha = raster.driver not in ("GTiff", "VRT") or not visible.size or np.mean(visible == visible.max()) >= 0.5
     return tagged[0] if is_alpha else None
 
 

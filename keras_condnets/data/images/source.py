@@ -22,9 +22,10 @@ from keras_condnets.data.images.raster import JPEG_2000, RasterImage
 from keras_condnets.data.images.regions import Reader, Window, overlap, resampled, size_of, whole, window_of
 from keras_condnets.data.images.series import is_dicom, read_series
 from keras_condnets.data.images.slide import SLIDE
-from keras_condnets.data.images.stored import ArrayImage, Format, StoredImage
+from keras_condnets.data.images.stored import ArrayImage, Format, StoredImage, version_of
 from keras_condnets.data.images.tiff import TIFF
 from keras_condnets.data.images.volume import Slice, Slices, Volume
+from keras_condnets.data.images.vrt import VRT
 from keras_condnets.errors import InputError, as_path, naming, require_count, require_type
 from keras_condnets.layers import Description
 from keras_condnets.layers.described import MOST_CHANNELS
@@ -32,7 +33,7 @@ from keras_condnets.layers.sensor import Sensor, ValueRange
 from keras_condnets.layers.slicing import Modality, Slicing, as_slicing
 from keras_condnets.types import Array, PathLike, Size
 
-FORMATS = (DICOM, SLIDE, TIFF, JPEG_2000, DEEP_PICTURE, PICTURE)
+FORMATS = (VRT, DICOM, SLIDE, TIFF, JPEG_2000, DEEP_PICTURE, PICTURE)
 """The first that recognises a file reads it."""
 IMAGE_SUFFIXES = frozenset(suffix for kind in FORMATS for suffix in kind.suffixes) | {*NIFTI_SUFFIXES}
 MAX_PIXELS = 10**11
@@ -349,12 +350,12 @@ def read_volume(path: PathLike) -> Volume:
 
 def read_volume_files(files: Sequence[Path]) -> Volume:
     """`read_volume` for one NIfTI file, or the files of a series. The caller adds their name to errors."""
-    versions = ((status.st_ino, status.st_ctime_ns, status.st_size) for status in map(Path.stat, files))
-    return _decoded(tuple(file.absolute() for file in files), *versions)
+    return _decoded(*map(version_of, files))
 
 
 @lru_cache(maxsize=2)  # A volume and its mask, so that reading slice by slice decodes them once.
-def _decoded(files: tuple[Path, ...], *versions: object) -> Volume:
+def _decoded(*versions: tuple[Path, int, int]) -> Volume:
+    files = [version[0] for version in versions]
     if not (is_nifti(files[0]) or is_dicom(files[0])):
         raise InputError("Expected a volume: a NIfTI file or a DICOM series. Keep images in a dataset of their own.")
     volume = read_nifti(files[0]) if is_nifti(files[0]) else read_series(files)

@@ -110,6 +110,12 @@ class ArrayImage(StoredImage):
         return array[window] if list(bands) == list(range(self.count)) else array[window][..., list(bands)]
 
 
+def version_of(path: Path) -> tuple[Path, int, int]:
+    """A key under which to cache what was read from a file."""
+    status = path.stat()
+    return path.absolute(), max(status.st_mtime_ns, status.st_ctime_ns), status.st_size
+
+
 def best_level(widths: Sequence[int], size: Size) -> int:
     """Of a pyramid's levels, the smallest that has the detail of an image at `size`."""
     return max((i for i, width in enumerate(widths) if width * (1 + SAME_SCALE) >= size[1]), default=0)

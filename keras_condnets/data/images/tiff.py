@@ -29,6 +29,7 @@ from keras_condnets.data.images.stored import (
     StoredImage,
     best_level,
     upright,
+    version_of,
 )
 from keras_condnets.errors import InputError
 from keras_condnets.types import Array, PathLike, Size
@@ -66,9 +67,8 @@ class _Series:
 
 def _images(path: Path) -> list[tuple[_Series, int]]:
     """For each image in the file, its series and its position in that."""
-    status = path.stat()
     try:
-        return _read_images(path.absolute(), status.st_mtime_ns, status.st_size)
+        return _read_images(*version_of(path))
     except (LookupError, TypeError, AttributeError, ArithmeticError, RuntimeError, AssertionError) as error:
         raise InputError(f"Cannot be read: its TIFF tags are damaged ({error}).") from error
 
@@ -87,7 +87,8 @@ def _read_images(path: Path, *version: int) -> list[tuple[_Series, int]]:
 
 def _list_images(file: tifffile.TiffFile, ome: list[dict[str, str]]) -> list[tuple[_Series, int]]:
     """OME's series are all images. Elsewhere, one of another size or type is a thumbnail or a mask."""
-    found = list(zip(file.series, chain(ome, repeat(ome[0] if ome else {})), strict=False))
+    listed = file.series[:1] if file.is_qpi else file.series  # Its overview of the glass can be larger than the scan.
+    found = list(zip(listed, chain(ome, repeat(ome[0] if ome else {})), strict=False))
     main = max(
         (series for series, _ in found), key=lambda series: (not series.keyframe.is_reduced, series.keyframe.size)
     )
