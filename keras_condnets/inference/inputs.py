@@ -37,7 +37,7 @@ UNREADABLE = frozenset({".heic", ".avif", ".czi", ".nd2", ".mrxs"})
 """Images that cannot be read here. In a folder they fail like any bad file, so that none is skipped unnoticed."""
 _SUFFIXES = IMAGE_SUFFIXES | UNREADABLE
 TABLE = "predictions"
-EXTRAS = ("overlay", "probabilities")
+EXTRAS = ("instances", "overlay", "probabilities")
 """These results are named `<name>.<extra>.<suffix>`, so no other image may get the name `<name>.<extra>`."""
 
 

@@ -22,6 +22,10 @@ class SlideImage(StoredImage):
 
     def __init__(self, slide: Any, level: int = 0) -> None:
         self._slide, self._level, self.size = slide, level, slide.level_dimensions[level][::-1]
+        self.origin = (
+            int(slide.properties.get("openslide.bounds-y", 0)),
+            int(slide.properties.get("openslide.bounds-x", 0)),
+        )
         microns, power = (slide.properties.get(f"openslide.{key}") for key in ("mpp-x", "objective-power"))
         if microns and 0 < float(microns) * 1e-6 < MICROSCOPIC:
             self.pixel_size = float(microns) * 1e-6

@@ -52,6 +52,8 @@ class StoredImage(ABC):
     groups: tuple[str, ...] = ()
     """What it says that it belongs to, from the widest unit to the narrowest: a patient, a study."""
     is_slide: bool = False
+    origin: Size = (0, 0)
+    """The row and column at which QuPath begins a slide: the corner of the area that was scanned."""
     batch: "ArrayImage | None" = None
     """The images with which it was saved in one array, one above the other. They share a range."""
     part_of: "tuple[StoredImage, dict[object, Any]] | None" = None
