@@ -6,6 +6,7 @@ from pathlib import Path
 import keras_condnets_zoo
 import typer
 
+from keras_condnets_cli.check import check
 from keras_condnets_cli.compare import compare
 from keras_condnets_cli.demo import demo
 from keras_condnets_cli.evaluate import evaluate
@@ -41,7 +42,7 @@ app = typer.Typer(
 )
 app.command()(demo)
 app.command("list")(list_models)
-for command in (predict, evaluate, train, compare, tune, export, publish):
+for command in (predict, evaluate, check, train, compare, tune, export, publish):
     app.command(no_args_is_help=True)(command)
 
 
