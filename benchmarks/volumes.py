@@ -71,4 +71,6 @@ def all_rows(depths: list[int]) -> Iterator[list[object]]:
 
 
 if __name__ == "__main__":
-    print_table(["What", "Slices", "CPU seconds", "Times the library's"], all_rows([*map(int, sys.argv[1:])] or [40, 400]))
+    print_table(
+        ["What", "Slices", "CPU seconds", "Times the library's"], all_rows([*map(int, sys.argv[1:])] or [40, 400])
+    )

@@ -28,7 +28,7 @@ def digest(*arrays: Array) -> int:
     state = hashlib.sha256()
     for array in arrays:
         state.update(repr(array.shape).encode())
-        state.update(np.ascontiguousarray(array).tobytes())
+        state.update(np.ascontiguousarray(array).data)
     return int.from_bytes(state.digest()[:8])
 
 

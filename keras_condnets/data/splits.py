@@ -125,7 +125,8 @@ def _draw_validation(pool: Dataset, share: float, random: np.random.Generator) -
             f"No validation set can be drawn from the {len(pool):,} training example(s) of {pool.name} that leaves "
             f"every class something to train on{f' and keeps {whole} together' if whole else ''}. Add data, or mark "
             "the validation rows in a `split` column."
-            + " To cut images into parts, pass --set data.window=SIDE." * (TASKS[pool.task].dense and len(pool) == 1)
+            + " To cut images into parts, pass --set data.window=SIDE."
+            * (TASKS[pool.task].dense and len(pool) == 1)
         )
     strata = " and ".join(["class"] * by_class + ["domain"] * bool(domains.any()))
     how = (f", stratified by {strata}" if strata else "") + (f", keeping {whole} together." if whole else ".")

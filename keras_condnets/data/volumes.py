@@ -1,5 +1,6 @@
 """Datasets of volumes. A row is a whole volume, so no split can divide one, and it is sliced when it is read."""
 
+import os
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -51,7 +52,7 @@ def lists_volumes(listing: Listing) -> bool:
     if "image" in listing.arrays or table.empty:
         return False
     first = table["image"].iloc[0]
-    is_series = bool(first) and listing.path(first).is_dir()
+    is_series = bool(first) and os.path.isdir(listing.path(first))  # noqa: PTH112  It never raises.
     return is_series or any(table[role].head(100).map(is_nifti).any() for role in ("image", "mask") if role in table)
 
 
@@ -61,17 +62,17 @@ def survey_volumes(listing: Listing, options: DataOptions, channels: int | None)
         if getattr(options, name):
             raise InputError(f"`{name}` is for images, and {listing.name} holds volumes.")
     names, first = listing.table["image"], listing.first_alike("image")
+    files = names.tolist()
 
     def read(position: int) -> Volume:
-        return read_volume(listing.path(names.iloc[position]))
+        return read_volume(listing.path(files[position]))
 
     def inspect(position: int) -> Scan:
         volume = read(position)
-        with naming(names.iloc[position]):
+        with naming(files[position]):
             bands = Slices(volume, Slicing(options.plane), options.bands).channels
-        outline = replace(volume, stored=np.broadcast_to(np.zeros((), volume.stored.dtype), volume.stored.shape))
         blank = all((values == values.flat[0]).all() for values in (volume.sample, volume.stored))
-        return Scan(outline, volume.modality, bands, digest(volume.voxels), volume_identity(volume), blank)
+        return Scan(volume.outline(), volume.modality, bands, digest(volume.voxels), volume_identity(volume), blank)
 
     found = dict(listing.read_each("image", inspect, listing.existing("image", np.unique(first))))
     scans = [found.get(position) for position in first.tolist()]

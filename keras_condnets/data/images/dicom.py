@@ -10,7 +10,15 @@ from typing import Any
 
 import numpy as np
 
-from keras_condnets.data.images.stored import MAX_PAGES, MAX_WHOLE_PIXELS, TOO_LARGE, ArrayImage, Format, StoredImage, version_of
+from keras_condnets.data.images.stored import (
+    MAX_PAGES,
+    MAX_WHOLE_PIXELS,
+    TOO_LARGE,
+    ArrayImage,
+    Format,
+    StoredImage,
+    version_of,
+)
 from keras_condnets.data.images.volume import HOUNSFIELD
 from keras_condnets.errors import InputError, import_extra
 from keras_condnets.types import Array

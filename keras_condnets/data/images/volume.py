@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from copy import copy
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -56,7 +57,7 @@ class Volume:
     header: Any = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
-        if not np.isfinite(self.affine).all() or np.linalg.matrix_rank(self.affine[:3, :3]) < 3:
+        if not np.isfinite(self.affine).all() or abs(np.linalg.det(self.affine[:3, :3])) < 1e-20:
             raise InputError("Its orientation and spacing are damaged: its affine does not span three dimensions.")
 
     @cached_property
@@ -67,9 +68,16 @@ class Volume:
             orientations.ornt_transform(orientations.io_orientation(self.affine), _INFERIOR_POSTERIOR_LEFT), int
         )
 
+    def outline(self) -> "Volume":
+        """The same grid with no values in it, which takes no memory."""
+        empty = copy(self)
+        vars(empty).update(stored=np.broadcast_to(np.zeros((), self.stored.dtype), self.stored.shape), sample=None)
+        return empty
+
     def upright(self, stored: Array) -> Array:
         """A view of an array on this volume's grid, with axes towards the inferior, the posterior and the left."""
-        return np.moveaxis(np.flip(stored, tuple(np.flatnonzero(self._turn[:, 1] < 0))), range(3), self._turn[:, 0])
+        flipped = stored[tuple(slice(None, None, step) for step in self._turn[:, 1])]
+        return flipped.transpose(*self._turn[:, 0].argsort(), *range(3, stored.ndim))
 
     @property
     def voxels(self) -> Array:
@@ -131,7 +139,7 @@ class Geometry:
         """The axis along which the slices were stacked, if that shows."""
         if 1 in self.shape:
             return self.shape.index(1)
-        return int(self.spacing.argmax()) if self.spacing.max() > THICK * np.median(self.spacing) else None
+        return int(self.spacing.argmax()) if self.spacing.max() > THICK * sorted(self.spacing)[1] else None
 
     def axis(self, plane: Plane | None) -> int:
         """Along which to slice for this plane. Oblique slices, as of a heart, are in no plane, and are kept."""

@@ -39,8 +39,10 @@ def _read_masks(listing: Listing, images: Volumes, options: DataOptions, class_n
     if "fov" in table:
         raise InputError("`fov` is for images. In the mask of a volume, give the outside a value, and set `ignore`.")
 
+    names = table["mask"].tolist()
+
     def values_of(position: int) -> Array:
-        name, scan = table["mask"].iloc[position], images.scans[position]
+        name, scan = names[position], images.scans[position]
         if not name or not scan:
             raise InputError(f"{table['image'].iloc[position]} has no mask file.")
         mask = read_volume(path := listing.path(name))
@@ -50,12 +52,11 @@ def _read_masks(listing: Listing, images: Volumes, options: DataOptions, class_n
     def inspect(position: int) -> tuple[ValueCounts, int]:
         values, scan = values_of(position), images.scans[position]
         assert scan
-        upright = np.ascontiguousarray(scan.outline.upright(values)).ravel()
-        places = np.flatnonzero(upright != 0)
-        found, ranks, counts = np.unique(upright[places], return_inverse=True, return_counts=True)
-        pairs = zip([0, *found.tolist()], [values.size - len(places), *counts.tolist()], strict=True)
+        marked = (flat := values.ravel("K"))[flat != 0]
+        found, counts = np.unique(marked, return_counts=True)
+        pairs = zip([0, *found.tolist()], [values.size - marked.size, *counts.tolist()], strict=True)
         pixels = {Mark(value): count for value, count in pairs if count}
-        return ValueCounts(pixels, pixels.keys()), digest(places, ranks)
+        return ValueCounts(pixels, pixels.keys()), digest(scan.outline.upright(values).astype(np.uint8, "C"))
 
     first = listing.first_alike("image", "mask")
     readable = np.array([position for position in np.unique(first) if images.scans[position]], int)
@@ -69,7 +70,7 @@ def _read_masks(listing: Listing, images: Volumes, options: DataOptions, class_n
     kind = f"Stray mask values (expected {list(encoding.indices)[:12]}; `mask_values` or `ignore` can say otherwise)"
     for position, (counts, shape) in seen.items():
         if strays := [f"{m.value} in {n:,} voxels" for m, n in counts.pixels.items() if encoding.index(m) is None]:
-            problems.add(kind, f"{table['mask'].iloc[position]} has {', '.join(strays[:5])}", table.index[position])
+            problems.add(kind, f"{names[position]} has {', '.join(strays[:5])}", table.index[position])
         else:
             digests[position] = digest(np.array([shape, *map(encoding.index, counts.pixels)], np.uint64))
 
