@@ -1,11 +1,22 @@
 """Arguments that several commands share."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, TypeAlias
 
 import typer
 
 Model: TypeAlias = Annotated[str, typer.Argument(metavar="MODEL", help="A zoo name, a run folder or a .keras file.")]
+Inputs: TypeAlias = Annotated[
+    list[str], typer.Argument(metavar="INPUT...", help="Image files, folders or glob patterns.")
+]
+PixelSize: TypeAlias = Annotated[
+    str | None, typer.Option(metavar="SIZE", help="As in 0.3 (metres), 30cm, 0.5um or 40x. Overrides the files'.")
+]
+Bands: TypeAlias = Annotated[str | None, typer.Option(metavar="4,3,2", help="The bands to use, counted from 1.")]
+ValueRange: TypeAlias = Annotated[
+    str | None, typer.Option(metavar="BLACK,WHITE", help="The values that stand for black and white.")
+]
 Out: TypeAlias = Annotated[Path, typer.Option("--out", metavar="DIR", help="The folder to write.")]
 Overwrite: TypeAlias = Annotated[bool, typer.Option("--overwrite", help="Replace earlier results.")]
 From: TypeAlias = Annotated[
@@ -29,6 +40,13 @@ Changes: TypeAlias = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=VALUE", help="Set any key of the recipe, as in model.neighborhood=5."),
 ]
+
+
+def numbers(text: str | None, kind: Callable[[str], float], option: str) -> Any:
+    try:
+        return None if text is None else tuple(map(kind, text.replace(",", " ").split()))
+    except ValueError:
+        raise typer.BadParameter(f"expected numbers between commas, received {text!r}", param_hint=option) from None
 
 
 def pairs(texts: list[str] | None, option: str) -> dict[str, str]:

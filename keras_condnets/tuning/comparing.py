@@ -176,8 +176,8 @@ def _examples(comparison: Comparison, design: Design, fold: str, count: int) -> 
         if _fingerprints(own) == _fingerprints(rows):
             with disposable_graphs():
                 predictor = Predictor(zoo.load(comparison.path / job.folder))
-                sensors = predictor.task.description.sensors
-                images = (image for part, i in rows for image in part.select([i]).with_sensors(sensors).sources())
+                known = predictor.task.description
+                images = (image for part, i in rows for image in part.select([i]).read_as(known).sources())
                 outputs[job.arm] = view_of(predictor.task), list(predictor.probabilities(images))
     for number, (part, i) in enumerate(rows):
         image, target, panels, verdicts = part.image(i), part.target(i), list[Panel](), {}
