@@ -11,7 +11,8 @@ from keras_condnets.evaluation.report import percent, words
 from keras_condnets.evaluation.scoring import Scorer
 from keras_condnets.inference.overlays import class_color, overlay
 from keras_condnets.tasks import Classification, Tally, Task, metrics
-from keras_condnets.tasks.task import stack
+from keras_condnets.tasks.task import rows_of, stack
+from keras_condnets.tasks.values import Values
 from keras_condnets.types import Array, Size
 from keras_condnets.zoo.cards import Scores
 
@@ -92,6 +93,25 @@ class ClassificationView(View):
         return metrics.reliability(stats["probabilities"], stats["truth"])
 
 
+class ValuesView(View):
+    counts = "image"
+    task: Values
+
+    def scorer(self, stats: Tally) -> Scorer:
+        rows = np.arange(len(stats["truth"]))
+        return lambda weights: (self.task.scores(rows_of(stats, rows.repeat(drawn))) for drawn in weights.astype(int))
+
+    def worst_first(self, stats: Tally) -> Array:
+        errors = self.task.errors(stats)
+        return np.argsort(-errors, kind="stable")[: np.count_nonzero(errors)]
+
+    def panels(self, image: Array, target: Array, outputs: Mapping[str, Array]) -> list[Panel]:
+        return [Panel(self.task.in_words(target) or "none", overlay(image, None, self.task, 224))]
+
+    def verdict(self, probabilities: Array, target: Array, size: Size) -> str:
+        return f"{self.task.in_words(target) or 'none'}, predicted as {self.task.label(probabilities)[0] or 'none'}"
+
+
 class DenseView(View):
     """A dense task's per-example statistics are counts, so those of a resample are one weighted sum."""
 
@@ -152,7 +172,17 @@ class DetectionView(DenseView):
         return np.asarray(found + true - 2 * matched)
 
 
-_VIEWS: dict[str, type[View]] = {"label": ClassificationView, "mask": SegmentationView, "points": DetectionView}
+class InstancesView(DetectionView):
+    counts = "object"
+
+
+_VIEWS: dict[str, type[View]] = {
+    "label": ClassificationView,
+    "mask": SegmentationView,
+    "points": DetectionView,
+    "instances": InstancesView,
+    "values": ValuesView,
+}
 """By `Task.output`."""
 
 

@@ -24,6 +24,7 @@ def choose_class(probabilities: Tensor, threshold: float) -> Tensor:
 class Classification(Task):
     name = "classification"
     target = output = "label"
+    roles = ("label",)
     dense = False
     losses = ("cross_entropy",)
     rankings = ("accuracy", "balanced_accuracy", "auc")
@@ -31,10 +32,6 @@ class Classification(Task):
     @property
     def metric(self) -> str:
         return "auc" if self.classes == 2 else "accuracy"
-
-    def working_size(self, size: Size, pixel_size: float | None = None) -> Size:
-        side = self.description.input_size
-        return (side, side) if side else size
 
     def encode(self, target: int, size: Size, working: Size) -> Array:
         return np.array(target, np.float32)
@@ -78,14 +75,22 @@ class Classification(Task):
         return score
 
     def best_threshold(self, stats: Tally) -> float:
-        """For the best balanced accuracy. Each example counts softly, or a few near the threshold would decide it."""
+        """For the best balanced accuracy, if that beats the present threshold's by more than its standard error.
+
+        Each example counts softly, or a few near the threshold would decide it.
+        """
         positive = stats["truth"] == 1
         if self.classes != 2 or min(positive.sum(), (~positive).sum()) < FEWEST_FOR_THRESHOLD:
             return self.description.threshold
         log_odds = np.diff(np.log(np.maximum(stats["probabilities"], 1e-30)))[:, 0]
         width, thresholds = log_odds.std() * len(log_odds) ** -0.2 + 1e-6, np.arange(5, 96) / 100
         above = np.tanh((log_odds[:, None] - np.log(thresholds / (1 - thresholds))) / width)
-        return metrics.best_of(thresholds, above[positive].mean(axis=0) - above[~positive].mean(axis=0))
+        best = metrics.best_of(thresholds, above[positive].mean(axis=0) - above[~positive].mean(axis=0))
+        present = self.description.threshold
+        moved = np.subtract(*(stats["probabilities"][:, 1] >= [[best], [present]]), dtype=float)
+        gain = moved[positive].mean() - moved[~positive].mean()
+        error = np.sqrt(sum(part.var() / len(part) for part in (moved[positive], moved[~positive])))
+        return best if gain > error else present
 
     def recalls(self, stats: Tally) -> tuple[Array, Array]:
         scores = np.sort(stats["probabilities"][stats["truth"] == 1, 1])

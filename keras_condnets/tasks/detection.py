@@ -5,7 +5,9 @@ from collections.abc import Iterable
 import keras
 import numpy as np
 from keras import ops
+from scipy import ndimage
 
+from keras_condnets.models.adapt import Head
 from keras_condnets.tasks import losses, metrics
 from keras_condnets.tasks.task import IGNORE, Tally, Task
 from keras_condnets.types import Array, Size, Tensor
@@ -18,6 +20,8 @@ class Detection(Task):
 
     name = "detection"
     target = output = "points"
+    roles = ("points", "instances", "mask")
+    head = Head("sigmoid", 1, 1)
     dense = framed = True
     losses = ("cross_entropy",)
     rankings = ("f_score",)
@@ -25,6 +29,11 @@ class Detection(Task):
     @property
     def metric(self) -> str:
         return "f_score"
+
+    @property
+    def diameter(self) -> float:
+        """Points have no size. Unless the model states one, its objects are taken to fill three radii."""
+        return self.description.diameter or 3 * self.description.point_radius
 
     def encode(self, target: Array, size: Size, working: Size) -> Array:
         """Gaussians of height 1 and standard deviation `point_radius / 2`. Overlaps take the maximum, to keep peaks."""
@@ -48,6 +57,14 @@ class Detection(Task):
         points = self._points(probabilities, self.description.threshold)
         points[:, :2] = move_points(points[:, :2], probabilities.shape[:2], size)
         return points
+
+    def measure(self, probabilities: Array, pixels: Array) -> tuple[float, Array]:
+        """The Laplacian of a Gaussian answers most to a disc of √8 standard deviations (Lindeberg 1998)."""
+        x, y, scores = self._points(probabilities, self.description.threshold).T
+        grey, at = pixels.mean(axis=-1), (y.astype(int), x.astype(int))
+        sigmas = self.diameter / np.sqrt(8) * 2 ** np.arange(-1.75, 1.8, 0.25)
+        responses = [abs(sigma**2 * ndimage.gaussian_laplace(grey - grey.mean(), sigma)[at].sum()) for sigma in sigmas]
+        return float(np.sqrt(8) * sigmas[np.argmax(responses)]), scores
 
     def example_stats(self, probabilities: Array, target: Array, size: Size) -> Tally:
         thresholds = [self.description.threshold, *THRESHOLDS]

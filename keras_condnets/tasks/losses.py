@@ -31,6 +31,16 @@ def overlap(truth: Tensor, probabilities: Tensor, jaccard: bool) -> Tensor:
     return 1 - (index[1] if classes == 2 else ops.mean(index))
 
 
+def named(name: str, truth: Tensor, probabilities: Tensor, class_weights: Tensor) -> Tensor:
+    """The sum of the terms that `name` lists, as in "cross_entropy+dice"."""
+    return sum(
+        cross_entropy(truth, probabilities, class_weights)
+        if term == "cross_entropy"
+        else overlap(truth, probabilities, jaccard=term == "jaccard")
+        for term in name.split("+")
+    )
+
+
 def disagreement(first: Tensor, second: Tensor) -> Tensor:
     """The Jensen-Shannon divergence between the probabilities for two views of the same images."""
     if first.shape[-1] == 1:

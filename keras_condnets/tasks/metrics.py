@@ -5,6 +5,13 @@ import numpy as np
 from keras_condnets.types import Array
 
 CALIBRATION_BINS = 15
+IN_UNITS = ("mae", "rmse")
+"""The scores that have the unit of the labels. All others are fractions."""
+
+
+def shown(score: float, metric: str) -> str:
+    """In percent, unless it is one of `IN_UNITS`."""
+    return f"{score:.4g}" if metric in IN_UNITS else f"{100 * score:.1f}"
 
 
 def ratio(part: float, whole: float) -> float | None:

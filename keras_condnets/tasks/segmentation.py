@@ -5,7 +5,8 @@ from keras import ops
 
 from keras_condnets.tasks import losses, metrics
 from keras_condnets.tasks.classification import choose_class
-from keras_condnets.tasks.task import IGNORE, Tally, Task, resample
+from keras_condnets.tasks.task import IGNORE, Tally, Task, at_size
+from keras_condnets.tasks.volume_scores import volume_scores
 from keras_condnets.types import Array, Size, Tensor
 
 # AUC and the threshold come from a histogram of log-odds, which stays fine near 0 and 1, where most pixels lie.
@@ -18,13 +19,14 @@ class Segmentation(Task):
 
     name = "segmentation"
     target = output = "mask"
+    roles = ("mask",)
     dense = True
     losses = ("cross_entropy+dice", "cross_entropy+jaccard", "cross_entropy", "dice", "jaccard")
     rankings = ("dice", "iou", "accuracy")
 
     @property
     def metric(self) -> str:
-        return "dice" if self.classes == 2 else "iou"
+        return "dice" if self.classes == 2 or self.description.slicing else "iou"
 
     def encode(self, target: Array, size: Size, working: Size) -> Array:
         rows, columns = (
@@ -34,22 +36,17 @@ class Segmentation(Task):
 
     def loss(self, name: str, targets: Tensor, probabilities: Tensor, class_weights: Tensor) -> Tensor:
         truth = ops.cast(targets == ops.arange(self.classes, dtype="float32"), "float32")
-        return sum(
-            losses.cross_entropy(truth, probabilities, class_weights)
-            if term == "cross_entropy"
-            else losses.overlap(truth, probabilities, jaccard=term == "jaccard")
-            for term in name.split("+")
-        )
+        return losses.named(name, truth, probabilities, class_weights)
 
     def decide(self, probabilities: Tensor) -> Tensor:
         return choose_class(probabilities, self.description.threshold)
 
     def decode(self, probabilities: Array, size: Size) -> Array:
-        return np.asarray(self.decide(_at_size(probabilities, size)), np.uint8)
+        return np.asarray(self.decide(at_size(probabilities, size)), np.uint8)
 
     def example_stats(self, probabilities: Array, target: Array, size: Size) -> Tally:
         counted = np.flatnonzero(target != IGNORE)
-        probabilities = _at_size(probabilities, size).reshape(-1, self.classes).take(counted, axis=0)
+        probabilities = at_size(probabilities, size).reshape(-1, self.classes).take(counted, axis=0)
         truth = target.take(counted).astype(np.intp)
         pairs = np.bincount(truth * self.classes + self.decide(probabilities), minlength=self.classes**2)
         stats = {"confusion": pairs.reshape(self.classes, -1), "reliability": metrics.reliability(probabilities, truth)}
@@ -75,6 +72,7 @@ class Segmentation(Task):
             "accuracy": metrics.ratio(confusion.trace(), confusion.sum()),
             **({"auc": metrics.auc(*stats["histogram"].sum(axis=0))} if self.classes == 2 else {}),
             "calibration_error": metrics.calibration_error(stats["reliability"].sum(axis=0)),
+            **volume_scores(stats),
         }
 
     def best_threshold(self, stats: Tally) -> float:
@@ -85,11 +83,3 @@ class Segmentation(Task):
 
     def recalls(self, stats: Tally) -> tuple[Array, Array]:
         return THRESHOLDS, np.cumsum(stats["histogram"].sum(axis=0)[1, ::-1])[::-1]
-
-
-def _at_size(probabilities: Array, size: Size) -> Array:
-    """Nodata is NaN, and adds nothing to its neighbours."""
-    if not np.isnan(probabilities.min()):
-        return np.asarray(resample(probabilities, size))
-    weighted = np.asarray(resample(np.nan_to_num(probabilities), size))
-    return np.asarray(weighted / np.maximum(weighted.sum(axis=-1, keepdims=True), 1e-30))

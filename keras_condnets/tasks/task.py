@@ -9,6 +9,8 @@ import numpy as np
 
 from keras_condnets.errors import InputError
 from keras_condnets.layers.described import OUTPUT_RANKS, Description, TaskName
+from keras_condnets.models.adapt import HEADS, Head
+from keras_condnets.tasks import losses
 from keras_condnets.types import Array, Size, Tensor
 
 COARSEST, FINEST = 8, 100
@@ -50,11 +52,21 @@ def resample(maps: Tensor, size: tuple[Tensor, Tensor]) -> Tensor:
     return keras.ops.image.resize(maps, size, antialias=True)
 
 
+def at_size(probabilities: Array, size: Size) -> Array:
+    """One image's probabilities at `size`. Nodata is NaN, and adds nothing to its neighbours."""
+    if not np.isnan(probabilities.min()):
+        return np.asarray(resample(probabilities, size))
+    weighted = np.asarray(resample(np.nan_to_num(probabilities), size))
+    return np.asarray(weighted / np.maximum(weighted.sum(axis=-1, keepdims=True), 1e-30))
+
+
 Tally: TypeAlias = dict[str, Array]
 """Per-example statistics: all that the scores need of one example, in a few arrays of fixed shape. See `stack`."""
 
 IGNORE = 255
 """The value of a mask or dense target at pixels that count for nothing."""
+NO_TARGET = 2**24
+"""The target of an unlabelled image, which no task counts."""
 OUTSIDE = IGNORE + 1
 """In the target of a `framed` task, the value beyond the image's edge. It counts for nothing either."""
 
@@ -68,9 +80,14 @@ class Task(ABC):
 
     name: ClassVar[TaskName]
     target: ClassVar[str]
-    """The role of the column that holds its targets. Readers of targets are keyed by it."""
+    """The kind of its targets. Their readers are keyed by it, and a column with this role asks for the task."""
+    roles: ClassVar[tuple[str, ...]]
+    """Those of the columns that it can read its targets from, if the user names the task."""
     output: ClassVar[str]
     """The kind of prediction that it makes. Writers, reports and serving replies are keyed by it."""
+    head: ClassVar[Head] = Head("softmax", 2)
+    starts_from: ClassVar[tuple[TaskName, ...]] = ()
+    """The other tasks whose models can be fine-tuned for it, with a new head."""
     dense: ClassVar[bool]
     """Whether the output is a map. A dense model trains on crops, and a classifier on resized images."""
     framed: ClassVar[bool] = False
@@ -81,7 +98,8 @@ class Task(ABC):
     """The scores by which models can be ranked. Higher is better."""
 
     def __init_subclass__(cls) -> None:
-        OUTPUT_RANKS[cls.name] = 4 if cls.dense else 2
+        if hasattr(cls, "name"):  # One without is a base for others.
+            OUTPUT_RANKS[cls.name], HEADS[cls.name] = 4 if cls.dense else 2, cls.head
 
     def __init__(self, description: Description) -> None:
         self.description = description
@@ -92,8 +110,15 @@ class Task(ABC):
     def metric(self) -> str:
         """The score that ranks models unless another is asked for."""
 
+    @property
+    def diameter(self) -> float | None:
+        """That of the objects that the model knows, in pixels at working scale, if it finds objects."""
+        return None
+
     def working_size(self, size: Size, pixel_size: float | None = None) -> Size:
         """The size at which the model sees an image of `size`."""
+        if not self.dense:
+            return (side, side) if (side := self.description.input_size) else size
         return working_size(self.description, size, pixel_size)
 
     @abstractmethod
@@ -120,6 +145,42 @@ class Task(ABC):
     def scores(self, stats: Tally) -> dict[str, float | None]:
         """The metrics of stacked statistics, as fractions. `None` where the examples leave one undefined."""
 
+    def label(self, probabilities: Array) -> tuple[str, float | None]:
+        """A whole image's prediction in words, and its probability if it has one."""
+        best = int(self.decide(probabilities))
+        return self.description.class_names[best], float(probabilities[best])
+
+    def columns(self, probabilities: Array) -> list[tuple[str, str]]:
+        """A whole image's prediction as the headings and cells of a table's row."""
+        label, probability = self.label(probabilities)
+        return [("label", label), ("probability", f"{probability:.6f}")]
+
+    @classmethod
+    def as_mask(cls, target: Array) -> Array:
+        """For a task whose objects cover areas: the class of each pixel, from which their shapes can be measured."""
+        return target
+
+    def measure(self, probabilities: Array, pixels: Array) -> tuple[float, Array]:
+        """For a task with a `diameter`: the typical one of the objects found in `pixels`, and the score of each."""
+        raise NotImplementedError
+
+    def check(self, output: Array, model: str = "The model") -> None:
+        """Raise unless one image's output has the meaning that this task gives it."""
+        require_probabilities(output, model)
+
+    def prepared(self, model: keras.Model, examples: Iterable[tuple[Any, Size]]) -> keras.Model:
+        """The model with which training begins, given each target and its working size, in random order."""
+        return model
+
+    def disagreement(self, first: Tensor, second: Tensor, class_weights: Tensor) -> Tensor:
+        """The loss for outputs that differ between two views of the same images."""
+        return losses.disagreement(first, second)
+
+    def class_weights(self, targets: Iterable[Any], balance: float) -> Array:
+        """The factor of each class in the loss. A `balance` of 1 makes rare classes count as much as common ones."""
+        counts = self.class_counts(targets) if balance else np.ones(self.classes)
+        return np.maximum(counts, 1).astype(np.float32) ** -balance
+
     def class_counts(self, targets: Iterable[Any]) -> Array:
         """How often each class occurs, in images or pixels."""
         counts = (np.bincount(np.ravel(target), minlength=self.classes)[: self.classes] for target in targets)
@@ -129,9 +190,9 @@ class Task(ABC):
         """The threshold at which these examples score best, where the task has one to choose."""
         return self.description.threshold
 
-    @abstractmethod
     def recalls(self, stats: Tally) -> tuple[Array, Array]:
         """Thresholds in rising order, and how many of the true positives reach each. The first counts them all."""
+        raise InputError(f"A model for {self.name} has no threshold that a sensitivity could choose.")
 
     def threshold_at(self, stats: Tally, sensitivity: float) -> float:
         """The highest threshold at which these examples have this sensitivity."""

@@ -1,16 +1,20 @@
-"""Targets for classification: one class name for each image."""
+"""Targets in the `label` column: one class name for each image, or the values that a task makes of its cell."""
 
 import re
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import cast
 
 import numpy as np
 import pandas as pd
 
-from keras_condnets.data.columns import numbers, one_spelling, per_value, text_key
-from keras_condnets.data.dataset import Images, Targets
+from keras_condnets.data.columns import column_key, numbers, one_spelling, per_value, text_key
+from keras_condnets.data.dataset import Images, Targets, digest
 from keras_condnets.data.listing import Listing
 from keras_condnets.data.options import DataOptions
 from keras_condnets.layers.metadata import MOST_NUMBERED_CATEGORIES
+from keras_condnets.tasks import TASKS
+from keras_condnets.tasks.values import SEPARATORS, Values
 
 
 def _label_key(label: str) -> str:
@@ -45,7 +49,9 @@ def read_labels(listing: Listing, images: Images, options: DataOptions, class_na
     if not names:
         names = in_class_order(set(one_spelling(written, _label_key).unique()) - {""})
         if _are_measurements(written):
-            kind = "Labels that look like measurements (for classes, bin them or list them in `classes`)"
+            kind = (
+                "Labels that look like measurements (set `task` to regression, or bin them, or list them in `classes`)"
+            )
             problems.add(kind, f"{len(names):,} different numbers for {len(written):,} images, such as {names[0]}.")
         if len(names) == 1:
             problems.add("Too few classes", f"Every image has the label {names[0]!r}.")
@@ -63,3 +69,40 @@ def read_labels(listing: Listing, images: Images, options: DataOptions, class_na
     unknown = written.index[(labels < 0) & (written != "")]
     problems.add_rows(f"Unknown labels (the classes are {known})", unknown, lambda r: f"{written[r]!r} ({files[r]})")
     return Targets(lambda position: int(labels[position]), names, labels, labels)
+
+
+def with_joined_columns(listing: Listing, options: DataOptions, class_names: Sequence[str] | None) -> Listing:
+    """Where a task's values stand in a column for each class, the listing with them joined into `label`."""
+    task, keys = TASKS.get(str(options.task)), [column_key(name) for name in class_names or options.classes or ()]
+    if not (task and issubclass(task, Values) and keys) or "label" in options.columns or set(keys) - set(listing.table):
+        return listing
+    rows = np.column_stack([numbers(listing.table[key])[0] for key in keys])
+    blank = listing.table.index[np.isnan(rows).any(axis=1)]
+    listing.problems.add_rows(
+        "Not a number for each class", blank, lambda row: str(listing.table.loc[row, keys].tolist())
+    )
+    listing.problems.check()
+    return replace(listing, table=listing.table.assign(label=[SEPARATORS[0].join(task.cell_of(row)) for row in rows]))
+
+
+def read_values(listing: Listing, images: Images, options: DataOptions, class_names: Sequence[str] | None) -> Targets:
+    """Have the task that `options` names parse each distinct cell of the `label` column."""
+    task, written = cast(type[Values], TASKS[str(options.task)]), listing.table["label"]
+    codes, texts = pd.factorize(written)
+    cells = [[part.strip() for part in re.split(f"[{SEPARATORS}]", text) if part.strip()] for text in texts.tolist()]
+    found = one_spelling(pd.Series(in_class_order(task.names_in(cells)), dtype=str), _label_key).unique()
+    names = tuple(class_names or options.classes or found)
+    if not names:
+        listing.problems.add("Too few classes", "No image has a label.")
+    indices = class_indices({part for cell in cells for part in cell}, names)
+    indices = indices or {str(i): i for i in range(len(names))}  # Numbered labels, whose names are given in order.
+    values, faults = np.zeros((len(cells), len(names))), {}
+    for code, cell in enumerate(cells):
+        try:
+            values[code] = task.parse(cell, [indices.get(part) for part in cell], len(names))
+        except ValueError as error:
+            faults[texts[code]] = f"{texts[code]!r}: {error}"
+    wrong = written.index[written.isin(faults)]
+    listing.problems.add_rows(f"Labels that do not fit {task.name}", wrong, lambda row: faults[written[row]])
+    digests = np.array([digest(row) for row in values], np.uint64)
+    return Targets(lambda position: values[codes[position]].copy(), names, digests[codes])
