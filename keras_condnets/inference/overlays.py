@@ -8,7 +8,7 @@ from PIL import Image, ImageDraw
 
 from keras_condnets.data.images.intensity import adapt_channels
 from keras_condnets.data.images.regions import at_size
-from keras_condnets.tasks import IGNORE, Task
+from keras_condnets.tasks import IGNORE, Task, watershed
 from keras_condnets.tasks.detection import move_points
 from keras_condnets.tasks.task import fit_side
 from keras_condnets.types import Array, Size
@@ -17,6 +17,7 @@ SIDE = 2048
 """The longer side of the overlays that `predict` writes, at most."""
 OPACITY = 0.4
 _COLORS = [(0, 0, 0), (0, 230, 255), (255, 200, 0), (255, 60, 200), (90, 255, 70), (255, 110, 40), (130, 120, 255)]
+_OBJECT_COLORS = 23
 _HEAT = [(20, 60, 220), (250, 240, 130), (220, 0, 20)]
 
 
@@ -39,7 +40,7 @@ def fitted(size: Size, side: int) -> Size:
 
 
 def overlay(image: Array, prediction: Any, task: Task, side: int | None = None) -> Image.Image:
-    """An RGB picture of `image` with a mask or points drawn on it.
+    """An RGB picture of `image` with a mask, points or objects drawn on it.
 
     Args:
         image: HWC pixels in 0..255. Of more than three bands, the first three are shown.
@@ -54,6 +55,8 @@ def overlay(image: Array, prediction: Any, task: Task, side: int | None = None) 
         return picture(pixels)
     if task.output == "points":
         return with_points(pixels, prediction, size)
+    if task.output == "instances":
+        return with_objects(pixels, watershed.resized(prediction, shown))
     return with_mask(pixels, task.encode(prediction, size, shown)[..., 0])
 
 
@@ -65,10 +68,14 @@ def picture(pixels: Array) -> Image.Image:
 
 def with_mask(pixels: Array, mask: Array) -> Image.Image:
     """Each class but the first as a tint with a solid outline."""
-    padded = np.pad(mask, 1, mode="edge")
-    neighbours = (padded[:-2, 1:-1], padded[2:, 1:-1], padded[1:-1, :-2], padded[1:-1, 2:])
-    outline = np.any([neighbour != mask for neighbour in neighbours], axis=0)
-    return _tinted(pixels, palette()[mask], np.where(outline, 0.9, OPACITY) * ((mask > 0) & (mask != IGNORE)))
+    opacity = np.where(watershed.outlines(mask), 0.9, OPACITY) * ((mask > 0) & (mask != IGNORE))
+    return _tinted(pixels, palette()[mask], opacity)
+
+
+def with_objects(pixels: Array, numbers: Array) -> Image.Image:
+    """Each object as a light tint with a solid outline. Colours take turns, so that neighbours differ."""
+    opacity = np.where(watershed.outlines(numbers), 0.9, OPACITY / 2) * (numbers > 0)
+    return _tinted(pixels, palette()[numbers % _OBJECT_COLORS + 1], opacity)
 
 
 def with_points(pixels: Array, points: Array, size: Size) -> Image.Image:

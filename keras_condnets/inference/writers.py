@@ -1,12 +1,12 @@
-"""Writers of one image's prediction: a label, a mask, points, or a classifier's map of patches."""
+"""Writers of one image's prediction: a label, a mask, objects, points, or a classifier's map of patches."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 from PIL import Image
@@ -29,20 +29,30 @@ from keras_condnets.data.images.regions import (
     within,
 )
 from keras_condnets.data.images.stored import MAX_WHOLE_PIXELS
-from keras_condnets.errors import InputError
-from keras_condnets.inference import formats, overlays
+from keras_condnets.errors import InputError, import_extra
+from keras_condnets.inference import formats, overlays, polygons, vectors
+from keras_condnets.inference.diameters import Diameter, rescaled
 from keras_condnets.inference.predictor import Predictor, Steps, then, working_image
+from keras_condnets.inference.stitching import Measures, Stitcher
+from keras_condnets.inference.vectors import Outlining, VectorFiles
 from keras_condnets.layers import Description
-from keras_condnets.tasks import IGNORE
+from keras_condnets.tasks import IGNORE, Instances, watershed
 from keras_condnets.tasks.detection import move_points
 from keras_condnets.tasks.task import working_size
 from keras_condnets.types import Array, Size
 
 MAX_VALUES = 2**31
 """The most values in a result that is kept in memory."""
-_SUFFIXES = {"probabilities": ".probabilities.tif", "overlay": ".overlay.jpg", "geojson": ".geojson"}
+_SUFFIXES = {
+    "probabilities": ".probabilities.tif",
+    "overlay": ".overlay.jpg",
+    "geojson": ".geojson",
+    "geopackage": ".gpkg",
+}
 BLOCK = 1024
 """The side, in the image's own pixels, of what is decided and written at once."""
+SMALL = 2**24
+"""Up to this many pixels, the provisional numbers of objects are kept in memory and not in a file."""
 LARGE_MAP = 2048
 """The side from which a geo-referenced image is mapped by a classifier that knows no pixel size."""
 READ_SIDE = 1024
@@ -58,20 +68,32 @@ class Writer(ABC):
     """Only `steps` may read the source, since it runs in the reading thread. Each step finishes in the writing one.
 
     Args:
-        extras: Which of "probabilities", "overlay" and "geojson" to make, where they apply.
+        extras: Which of "probabilities", "overlay", "geojson" and "geopackage" to make, where they apply.
         draft: Gives a path at which to make a file. Without it, the prediction stays in `arrays`.
+        diameter: That of the image's objects, in its own pixels, if it is to decide the working scale.
     """
 
-    offers: ClassVar[tuple[str, ...]] = tuple(_SUFFIXES)
+    offers: tuple[str, ...] = tuple(_SUFFIXES)
 
     def __init__(
-        self, predictor: Predictor, source: ImageSource, extras: Collection[str], draft: Callable[[], Path] | None
+        self,
+        predictor: Predictor,
+        source: ImageSource,
+        extras: Collection[str],
+        draft: Callable[[], Path] | None,
+        outlining: Outlining | None = None,
+        diameter: Diameter = None,
     ) -> None:
+        self.outlining, self.diameter = outlining or Outlining(), diameter
         self.predictor, self.task, self.source, self.draft = predictor, predictor.task, source, draft
         self.class_names = self.task.description.class_names
         self.suffixes = self._main_files() | {kind: _SUFFIXES[kind] for kind in extras if kind in self.offers}
         """What the name of each kind of file ends in."""
         self.drafts = {kind: draft() for kind in self.suffixes} if draft else {}
+        if "geopackage" in self.drafts:
+            import_extra("pyogrio", "gis")  # Now, and not after hours on a slide.
+            self.drafts["geopackage"] = Path(f"{self.drafts['geopackage']}.gpkg")  # GDAL insists on it.
+        self._vectors = {kind: self.drafts[kind] for kind in vectors.KINDS if kind in self.drafts}
         self.arrays: dict[str, Any] = {}
         self.facts: dict[str, Any] = {}
         self.open_files = ExitStack()
@@ -95,12 +117,20 @@ class Writer(ABC):
         size = overlays.fitted(self.source.size, min(overlays.SIDE, max(self.source.size)))
         return self.source.at(size)(whole(size))
 
+    def _write_polygons(
+        self, outlines: Iterator[tuple[Array, Array]], measures: Measures, names: tuple[str, ...], tolerance: float = 0
+    ) -> None:
+        """`tolerance` is the task's default, and regions have none."""
+        wanted, files = self.outlining, VectorFiles(self._vectors, self.source, names, are_objects=bool(tolerance))
+        tolerance = tolerance if wanted.simplify is None else wanted.simplify
+        files.write_polygons(outlines, measures, max(tolerance, wanted.square), wanted.square)
+
     def _save_overlay(self, picture: Image.Image) -> None:
         picture.save(self.drafts["overlay"], "JPEG", quality=90, subsampling=0)
 
 
 class LabelWriter(Writer):
-    """One class for the whole image."""
+    """One class, or a few values, for the whole image."""
 
     offers = ()
 
@@ -109,8 +139,7 @@ class LabelWriter(Writer):
         yield step._replace(pixels=self.source.size[0] * self.source.size[1])
 
     def _take(self, rows: Array) -> None:
-        best = int(self.task.decide(rows[0]))
-        self.facts = {"label": self.class_names[best], "probability": float(rows[0, best])}
+        self.facts["label"], self.facts["probability"] = self.task.label(rows[0])
         self.facts["probabilities"] = rows[0].tolist()
 
 
@@ -123,17 +152,20 @@ class DenseWriter(Writer):
 
     def steps(self) -> Steps:
         size = self.source.size
-        self.working = working = self.task.working_size(size, self.source.pixel_size)
+        if self.diameter:
+            self.facts["diameter"], working = rescaled(self.predictor, self.source, self.diameter)
+        else:
+            working = self.task.working_size(size, self.source.pixel_size)
+        self.working = working
         self._shown = self._thumbnail() if "overlay" in self.drafts else None
         read = self.source.at(working)
         yield then(self._open)
         for tile in self.predictor.tiling.tiles(working):
             scales = zip(spans_of(tile), size, working, strict=True)
-            own = window_of((start * old // new, stop * old // new) for (start, stop), old, new in scales)
-            if not area(own):
-                continue
-            wanted = grown(support(own, working, size), self._margin(), working)
-            yield self.predictor.scan(read, working, wanted, partial(self._take_tile, wanted))
+            # The image's pixels whose centres lie in the tile.
+            own = window_of(watershed.covering(span, old, new) for span, old, new in scales)
+            wanted = grown(hull([tile, support(own, working, size)]) if area(own) else tile, self._margin(), working)
+            yield self.predictor.scan(read, working, wanted, partial(self._take_tile, tile, wanted))
             for block in blocks(own, (BLOCK, BLOCK)):
                 yield then(partial(self._take_block, block, self.source.valid(block)), area(block))
         yield then(self._close)
@@ -150,7 +182,7 @@ class DenseWriter(Writer):
         elif "probabilities" in self.suffixes:
             self._canvas = self._in_memory("probabilities", (*size, self.task.classes), np.float32)
 
-    def _take_tile(self, wanted: Window, values: Array) -> None:
+    def _take_tile(self, tile: Window, wanted: Window, values: Array) -> None:
         self._probabilities = resampled(lambda window: values[within(window, wanted)], self.working, self.source.size)
 
     def _take_block(self, block: Window, valid: Array | None) -> None:
@@ -167,7 +199,52 @@ class DenseWriter(Writer):
         del self._probabilities
 
 
-class MaskWriter(DenseWriter):
+class RegionWriter(DenseWriter):
+    """For predictions that cover areas. A first pass numbers their pieces, and a second one what those add up to."""
+
+    _scratch: Path | None = None
+
+    def _open(self) -> None:
+        super()._open()
+        if self._shown is not None:
+            self._small: Array = np.empty(self._shown.shape[:2], np.int32)
+
+    def _begin_numbering(self) -> None:
+        size = self.source.size
+        self._stitcher = Stitcher(size)
+        self._pieces: Any
+        if self.draft and area(whole(size)) > SMALL:
+            self._scratch = self.draft()
+            self._pieces = self.open_files.enter_context(formats.numbers_tiff(self._scratch, size, 2**31))
+        else:
+            self._pieces = self._in_memory("instances", size, np.int32)
+
+    @contextmanager
+    def _numbered(self, least_area: float) -> Iterator[tuple[Iterator[tuple[Window, Array]], Measures]]:
+        """The final numbers, in blocks that do not depend on the tile."""
+        final, measures = self._stitcher.finish(least_area)
+        windows = blocks(whole(self.source.size), (BLOCK, BLOCK))
+        if self._scratch:
+            with open_raster(self._scratch) as raster:
+                yield ((block, final[raster.read(1, window=spans_of(block))]) for block in windows), measures
+            self._scratch.unlink()
+        else:
+            yield ((block, final[self._pieces[block]]) for block in windows), measures
+        del self._pieces, self._stitcher
+
+    def _sample(self, block: Window, values: Array) -> None:
+        """Copy the pixels of `block` that the overlay shows."""
+        if self._shown is None:
+            return
+        shown, taken = [], []
+        for span, side, small in zip(block, self.source.size, self._small.shape, strict=True):
+            nearest = watershed.nearest(side, small)
+            shown.append(np.flatnonzero((nearest >= span.start) & (nearest < span.stop)))
+            taken.append(nearest[shown[-1]] - span.start)
+        self._small[np.ix_(*shown)] = values[np.ix_(*taken)]
+
+
+class MaskWriter(RegionWriter):
     def _main_files(self) -> dict[str, str]:
         # A PNG is written whole, and few programs open one of this size.
         as_tiff = self.source.profile or self.source.size[0] * self.source.size[1] > MAX_WHOLE_PIXELS
@@ -182,45 +259,81 @@ class MaskWriter(DenseWriter):
             self._mask = self.open_files.enter_context(file)
         else:
             self._mask = self._in_memory("mask", size, np.uint8)
-        if self.draft and "geojson" in self.drafts:
-            # GDAL traces outlines from a file, line by line. This copy has nodata as 0, and no georeference.
-            self._objects_path = self.draft()
-            self._objects = self.open_files.enter_context(formats.mask_tiff(self._objects_path, size, ()))
-        if self._shown is not None:
-            self._small_mask: Array = np.empty(self._shown.shape[:2], np.uint8)
+        if self._vectors:
+            self._begin_numbering()
 
     def _decide(self, block: Window, valid: Array | None) -> None:
-        mask = self.task.decide(self._probabilities(block)).astype(np.uint8)
+        mask = self.task.decide(probabilities := self._probabilities(block)).astype(np.uint8)
         if valid is not None:
             mask[~valid] = IGNORE
         self._mask[block] = mask
-        if "geojson" in self.drafts:
-            self._objects[block] = mask * (mask != IGNORE)
-        if self._shown is not None:
-            self._sample(block, mask)
-
-    def _sample(self, block: Window, mask: Array) -> None:
-        """Copy the pixels of `block` that the overlay shows."""
-        shown, taken = [], []
-        for span, side, small in zip(block, self.source.size, self._small_mask.shape, strict=True):
-            nearest = ((np.arange(small) + 0.5) * side / small).astype(int)
-            shown.append(np.flatnonzero((nearest >= span.start) & (nearest < span.stop)))
-            taken.append(nearest[shown[-1]] - span.start)
-        self._small_mask[np.ix_(*shown)] = mask[np.ix_(*taken)]
+        self._sample(block, mask)
+        if self._vectors:
+            self._pieces[block] = self._stitcher.add_regions(block, mask * (mask != IGNORE), probabilities[..., 1:])
 
     def _close(self) -> None:
         super()._close()
         if self.draft and self.suffixes["mask"] == ".png":
             formats.write_mask_png(self.drafts["mask"], self._mask, self.task.classes)
         if self._shown is not None:
-            self._save_overlay(overlays.with_mask(self._shown, self._small_mask))
-        if "geojson" in self.drafts:
-            import rasterio
+            self._save_overlay(overlays.with_mask(self._shown, self._small))
+        if self._vectors:
+            with self._numbered(self.outlining.min_area or 0) as (numbered, measures):
+                self._write_polygons(polygons.traced(numbered, measures.areas), measures, self.class_names[1:])
 
-            with open_raster(self._objects_path) as raster:
-                traced = formats.outlines(rasterio.band(raster, 1), self.class_names[1:], self.source.pixel_size)
-                formats.write_features(self.drafts["geojson"], traced, self.source.georeference)
-            self._objects_path.unlink()
+
+class InstancesWriter(RegionWriter):
+    task: Instances
+
+    def _main_files(self) -> dict[str, str]:
+        return {"instances": ".instances.tif", "geojson": ".geojson"}
+
+    def _margin(self) -> int:
+        return watershed.REACH + 1
+
+    def _open(self) -> None:
+        super()._open()
+        self._begin_numbering()
+
+    def _take_tile(self, tile: Window, wanted: Window, values: Array) -> None:
+        super()._take_tile(tile, wanted, values)
+        self._wanted, self._flooded = wanted, self._stitcher.fresh(self.task.flood(values))
+        # Both tiles at a seam number the first line of the later one.
+        rows, columns = within(tile, wanted)
+        for axis, lines in enumerate((self._flooded[:, columns], self._flooded[rows].T)):
+            for place in set(spans_of(tile)[axis]) - {0, self.working[axis]}:
+                self._stitcher.link((axis, place, tile[1 - axis].start), lines[place - wanted[axis].start])
+
+    def _decide(self, block: Window, valid: Array | None) -> None:
+        axes = zip(self.working, self.source.size, block, self._wanted, strict=True)
+        rows, columns = (watershed.nearest(working, side, span) - seen.start for working, side, span, seen in axes)
+        probabilities = self._probabilities(block)
+        inside = self.task.is_foreground(probabilities) & (valid is None or valid)
+        self._pieces[block] = numbers = self._flooded.take(rows, axis=0).take(columns, axis=1) * inside
+        chosen = probabilities[numbers > 0]
+        self._stitcher.measure(block, numbers, self.task.votes(chosen), 1 - chosen[:, 0])
+
+    def _close(self) -> None:
+        super()._close()
+        size, least = self.source.size, self.outlining.min_area
+        least = self.task.least_area(size, self.working) if least is None else least
+        with self._numbered(least) as (numbered, measures):
+            self.facts["count"] = count = len(measures.areas)
+            if not self.draft:
+                for block, numbers in numbered:
+                    self._pieces[block] = numbers
+                return
+            with formats.numbers_tiff(self.drafts["instances"], size, count, self.source.profile) as canvas:
+                outlines = polygons.traced(self._written(numbered, canvas), measures.areas)
+                self._write_polygons(outlines, measures, self.task.kinds, max(1, size[0] / self.working[0]))
+        if self._shown is not None:
+            self._save_overlay(overlays.with_objects(self._shown, self._small))
+
+    def _written(self, numbered: Iterator[tuple[Window, Array]], canvas: Any) -> Iterator[tuple[Window, Array]]:
+        for block, numbers in numbered:
+            canvas[block] = numbers
+            self._sample(block, numbers)
+            yield block, numbers
 
 
 class PointsWriter(DenseWriter):
@@ -235,8 +348,8 @@ class PointsWriter(DenseWriter):
         super()._open()
         self._found: list[Array] = []
 
-    def _take_tile(self, wanted: Window, values: Array) -> None:
-        super()._take_tile(wanted, values)
+    def _take_tile(self, tile: Window, wanted: Window, values: Array) -> None:
+        super()._take_tile(tile, wanted, values)
         self._peaks = self.task.decode(values, values.shape[:2]).astype(float)
         at_working_scale = self._peaks[:, :2] + (wanted[1].start, wanted[0].start)
         self._peaks[:, :2] = move_points(at_working_scale, self.working, self.source.size)
@@ -258,8 +371,8 @@ class PointsWriter(DenseWriter):
             self.arrays["points"] = points
         if self._shown is not None:
             self._save_overlay(overlays.with_points(self._shown, points, self.source.size))
-        if "geojson" in self.drafts:
-            formats.write_features(self.drafts["geojson"], formats.point_features(points), self.source.georeference)
+        if self._vectors:
+            VectorFiles(self._vectors, self.source, self.class_names, are_objects=True).write_points(points)
 
 
 def needs_map(description: Description, source: ImageSource) -> bool:
@@ -276,10 +389,14 @@ def needs_map(description: Description, source: ImageSource) -> bool:
 class PatchMapWriter(Writer):
     """Patches start at the top left corner. The last row and column may extend past the image."""
 
-    offers = ("geojson",)
+    offers: tuple[str, ...] = vectors.KINDS
 
     def _main_files(self) -> dict[str, str]:
-        return {"probabilities": ".tif", "patches": ".csv", "overlay": ".overlay.jpg"}
+        files = {"probabilities": ".tif", "patches": ".csv"}
+        if self.task.output != "label":  # Only classes make regions, and have colours.
+            self.offers = ()
+            return files
+        return files | {"overlay": ".overlay.jpg"}
 
     def steps(self) -> Steps:
         description, source = self.task.description, self.source
@@ -324,21 +441,25 @@ class PatchMapWriter(Writer):
         self.facts = {"patch_size": self._patch}
         if thumbnail is None:
             return
-        classes = np.where(np.isnan(self._map[..., 0]), -1, self.task.decide(self._map))
         file = formats.probability_tiff(self.drafts["probabilities"], self._grid, self.class_names, self._profile())
         with file as tiff:
             tiff[whole(self._grid)] = self._map
-        header = ("x", "y", "width", "height", "label", "probability")
-        formats.write_table(self.drafts["patches"], header, self._rows(classes))
+        header = ("x", "y", "width", "height", *(name for name, _ in self.task.columns(self._map[0, 0])))
+        formats.write_table(self.drafts["patches"], header, self._rows())
+        if "overlay" not in self.drafts:
+            return
+        classes = np.where(np.isnan(self._map[..., 0]), -1, self.task.decide(self._map))
         axes = zip(thumbnail.shape[:2], self.source.size, self._patch, strict=True)
         under = np.ix_(*(((np.arange(small) + 0.5) * side / small / patch).astype(int) for small, side, patch in axes))
         self._save_overlay(
             overlays.with_patches(thumbnail, self._map[..., -1][under], classes[under], self.task.classes)
         )
-        if "geojson" in self.drafts:
-            regions = (classes + 1).astype(np.int32)
-            traced = formats.outlines(regions, self.class_names, self.source.pixel_size, self._patch[::-1])
-            formats.write_features(self.drafts["geojson"], traced, self.source.georeference)
+        if self._vectors:
+            stitcher, grid = Stitcher(self._grid), whole(self._grid)
+            pieces = stitcher.add_regions(grid, classes + 1, self._map)
+            final, measures = stitcher.finish((self.outlining.min_area or 0) / np.prod(self._patch))
+            outlines = polygons.traced([(grid, final[pieces])], measures.areas, self._patch[::-1])
+            self._write_polygons(outlines, measures, self.class_names)
 
     def _profile(self) -> dict[str, Any] | None:
         from rasterio import Affine
@@ -348,13 +469,12 @@ class PatchMapWriter(Writer):
         (a, b, c, d, e, f), (height, width) = profile["transform"][:6], self._patch
         return profile | {"transform": Affine(a * width, b * height, c, d * width, e * height, f)}
 
-    def _rows(self, classes: Array) -> Iterator[tuple[object, ...]]:
-        for cell in np.argwhere(classes >= 0).tolist():
+    def _rows(self) -> Iterator[tuple[object, ...]]:
+        for cell in np.argwhere(~np.isnan(self._map[..., 0])).tolist():
             (top, left), (bottom, right) = (
                 np.minimum(np.rint(np.add(cell, end) * self._patch), self.source.size).astype(int) for end in (0, 1)
             )
-            best = classes[*cell]
-            yield left, top, right - left, bottom - top, self.class_names[best], f"{self._map[*cell, best]:.6f}"
+            yield left, top, right - left, bottom - top, *(text for _, text in self.task.columns(self._map[*cell]))
 
 
 def _extended(pixels: Array, window: Window) -> Array:
