@@ -182,17 +182,16 @@ class VolumeDataset(Dataset):
         return self
 
     def notes(self) -> list[str]:
-        planes = Counter(PLANES[axis] for _, axis in self._axes())
-        kinds = {"ct": "CT, on its absolute scale", "mri": "MRI, each scaled by its own percentiles"}
+        planes = " or ".join(dict.fromkeys(PLANES[axis] for _, axis in self._axes()))
+        kinds = {"ct": "CT (on its absolute scale)", "mri": "MRI (scaled by volume)"}
         read = " and ".join(f"{count:,} as {kinds[kind]}" for kind, count in Counter(self.modalities).items())
-        scale = f"Volumes are read: {read}."
+        other = sum(scan.modality != kind for scan, kind in zip(self._scans(), self.modalities, strict=True))
+        why = f"as in training, though {other:,} look otherwise" if other else "going by their files"
         if self.options.value_range:
-            scale = "All volumes are read with the given `value_range`."
+            read = "all with the given `value_range`"
         elif not self.options.modality:
-            other = sum(scan.modality != kind for scan, kind in zip(self._scans(), self.modalities, strict=True))
-            scale += f" That is as in training, though {other:,} look otherwise." if other else " Their values say so."
-            scale += " --set data.modality=ct (or mri) overrides it."
-        return [f"Volumes are cut into {' or '.join(planes)} slices. {scale}"] if len(self) else []
+            read += f", {why}. --set data.modality=ct (or mri) overrides that"
+        return [f"Volumes are read in {planes} slices: {read}."] if len(self) else []
 
     def cut(self, i: int) -> Slices:
         """Volume `i`, decoded."""

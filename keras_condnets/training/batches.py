@@ -119,10 +119,10 @@ class Sampler:
             if masks is not None and len(holding) and draw[3] < ON_LABEL:
                 number = holding[int(draw[2] * len(holding))]
                 voxels = np.argwhere((masks[number] != 0) & (masks[number] != IGNORE))
-                voxel = voxels[int(draw[3] / ON_LABEL * len(voxels))] / slices.grid
-                # The crop that lies at the voxel's own share of the way holds it, and so do those a little off.
-                slack = np.minimum(self.side / np.array(self._sizes[row]), 1)
-                place = voxel + slack * (place - voxel)
+                size, crop = np.array(self._sizes[row]), self.task.description.input_size or self.side
+                voxel = (voxels[int(draw[3] / ON_LABEL * len(voxels))] + 0.5) / slices.grid * size
+                around = np.clip((voxel - place * crop) / np.maximum(size - crop, 1), 0, 1 - 1e-9)
+                place = np.where(size > crop, around, place)
             source = dataset.source(row, slices, number)
             return *self._encoded(row, source, label if masks is None else masks[number], slices.grid), place
 

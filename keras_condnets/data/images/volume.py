@@ -112,9 +112,11 @@ class Volume:
             return self.stated_modality
         values = self.sample[..., 0]
         values = values[(values >= -1100) & (values != 0)]  # Without the padding around the field of view.
+        air, below_water, beyond = (x.sum() / max(1, x.size) for x in (values < -900, values < -50, values > 3100))
+        if (air < 0.001 and below_water < 0.02) or beyond > 0.02:
+            return "mri"
         tissue = values[values > -500]
-        is_low = np.count_nonzero(values < -50) > values.size / 50
-        return "ct" if is_low and np.count_nonzero(np.abs(tissue - 50) < 300) >= tissue.size / 2 else "mri"
+        return "ct" if np.count_nonzero(np.abs(tissue - 50) < 300) >= tissue.size / 2 else "mri"
 
     def own_range(self, band: int) -> ValueRange:
         """Black and white by the volume's percentiles, which no gain, offset or empty background changes."""
