@@ -8,6 +8,7 @@ from scipy import stats
 from keras_condnets.data import IGNORE, Dataset
 from keras_condnets.data.images.regions import whole
 from keras_condnets.data.listing import WINDOW
+from keras_condnets.data.volumes import VolumeDataset
 from keras_condnets.evaluation.scoring import interleaved
 from keras_condnets.types import Array
 
@@ -29,11 +30,14 @@ def safe_flips(train: Dataset, dense: bool) -> Literal["none", "horizontal", "al
     """The flips under which each class looks the same on average, so that they cannot change a label.
 
     Tissue and aerial images have no orientation, photographs have an up, and digits and chests also a left and right.
+    Volumes are all turned one way up.
     """
+    if train.slicing and len(train) < FEWEST_PER_CLASS:
+        return "none"
     if dense:
         part = sample(train, SAMPLED_MASKS, train.table["domain"].to_numpy())
         classes = np.arange(1, len(train.class_names))
-        groups = [np.stack([_subsampled(part.target(i))[..., None] == classes for i in range(len(part))])]
+        groups = [np.stack([_presence(part, i, classes) for i in range(len(part))])]
     else:
         ranks = np.unique(train.labels, return_inverse=True)[1]
         # Of many classes, the first so many speak for all.
@@ -49,7 +53,14 @@ def safe_flips(train: Dataset, dense: bool) -> Literal["none", "horizontal", "al
         groups.append(images)
     if any(_differs(group, group[:, :, ::-1]) for group in groups):
         return "none"
-    return "horizontal" if any(_differs(group, np.rot90(group, axes=(1, 2))) for group in groups) else "all"
+    has_up = train.slicing or any(_differs(group, np.rot90(group, axes=(1, 2))) for group in groups)
+    return "horizontal" if has_up else "all"
+
+
+def _presence(dataset: Dataset, i: int, classes: Array) -> Array:
+    """Where each class lies in an example: of a volume, in any slice."""
+    masks = dataset.masks(i) if isinstance(dataset, VolumeDataset) else [dataset.target(i)]
+    return np.asarray(np.any([_subsampled(mask)[..., None] == classes for mask in masks], axis=0))
 
 
 def _subsampled(mask: Array) -> Array:
