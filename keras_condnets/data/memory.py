@@ -23,6 +23,7 @@ from keras_condnets.data.readers.arrays import list_arrays
 from keras_condnets.data.readers.manifest import list_manifest
 from keras_condnets.data.targets.labels import class_indices
 from keras_condnets.errors import InputError
+from keras_condnets.tasks import TASKS
 from keras_condnets.types import Array, PathLike
 
 SCHEME = "memory://"
@@ -246,7 +247,10 @@ def _with_options(dataset: Dataset, options: DataOptions) -> Dataset:
 
 def _with_classes(dataset: Dataset, names: tuple[str, ...]) -> Dataset:
     targets, found = dataset._targets, class_indices(dataset.class_names, names)
-    if len(found) < len(dataset.class_names):
+    kind = TASKS[dataset.task].target
+    if kind == "instances" and len(names) == len(dataset.class_names) == 3:  # One class of object, by any name.
+        return replace(dataset, _targets=replace(targets, class_names=names))
+    if kind in ("instances", "values") or len(found) < len(dataset.class_names):  # Those hold no class indices.
         raise InputError(
             f"The model is for {list(names)}, and the dataset for {list(dataset.class_names)}. Load it with the "
             "model's `class_names`."
