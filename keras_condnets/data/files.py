@@ -5,6 +5,7 @@ import re
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path, PurePath
 
+from keras_condnets.data.columns import text_key
 from keras_condnets.errors import InputError, naming
 from keras_condnets.types import PathLike
 
@@ -49,6 +50,12 @@ def find_files(folder: PathLike, suffixes: Collection[str] | None = None) -> lis
                 yield path
 
     return list(walk(Path(folder), frozenset()))
+
+
+def tails(path: str) -> list[str]:
+    """A path, and what is left of it as its folders are dropped one by one, in a spelling for comparison."""
+    parts = [part for part in text_key(path).replace("\\", "/").split("/") if part not in ("", ".")]
+    return ["/".join(parts[i:]) for i in range(len(parts))]
 
 
 def relative_names(files: Iterable[Path], root: Path) -> list[str]:

@@ -22,8 +22,8 @@ from keras_condnets.data.targets.annotations import ANNOTATION_SUFFIXES, Annotat
 from keras_condnets.errors import InputError
 from keras_condnets.types import Array, Size
 
-LARGE = 2**25
-"""An image with more pixels is cut."""
+LARGE, LARGE_ALONE = 2**25, 2**22
+"""An image with more pixels is cut. The second is for an annotated image that is the whole dataset."""
 SIDES = 512, 2048
 """The least and the most for a window. Between them, there are enough windows to draw a validation set from."""
 MOST_PIXELS = 3 * 10**10
@@ -41,12 +41,13 @@ def cut_large_images(listing: Listing, options: DataOptions, role: str | None, t
     annotations = Annotations(replace(listing, problems=Problems("")), options, target, keep=True)
     cuts: dict[int, tuple[Size, list[Window], bool]] = {}
     candidates = table["image"].str.lower().str.endswith(_READ_BY_WINDOW) | bool(options.window)
+    is_alone = len(table) == 1 and role and suffix_of(table[role].iloc[0]) in ANNOTATION_SUFFIXES
     for position in np.flatnonzero(candidates).tolist():
         name, row = table["image"].iloc[position], table.index[position]
         with suppress(InputError):
             with open_image(listing.path(name)) as image:
                 size, georeference = image.size, image.georeference
-            if max(size) > options.window if options.window else math.prod(size) > LARGE:
+            if max(size) > options.window if options.window else math.prod(size) > (LARGE_ALONE if is_alone else LARGE):
                 outlines = _annotated(annotations, listing, role, position, size, georeference)
                 cuts[row] = size, _windows(size, outlines, options.window), bool(georeference)
     for row, (_, windows, _) in cuts.items():

@@ -8,7 +8,7 @@ from pathlib import Path, PurePosixPath
 import pandas as pd
 
 from keras_condnets.data.columns import ROLES, assign_roles, candidates, text_key, with_unit
-from keras_condnets.data.files import stem_of, suffix_of
+from keras_condnets.data.files import is_hidden, stem_of, suffix_of, tails
 from keras_condnets.data.listing import Problems
 from keras_condnets.data.options import DataOptions
 from keras_condnets.data.readers.manifest import header_score, read_table
@@ -29,6 +29,16 @@ _PAPERS = re.compile(
 """What describes a dataset, or is read with another file."""
 _MOST_TABLES = 5  # More in one folder are one for each image.
 _FROM_FOLDERS = {"image", "label", "mask", "points", "instances", "fov"}
+
+
+def with_tables(table: pd.DataFrame, root: Path, options: DataOptions, problems: Problems) -> pd.DataFrame:
+    """`with_companions` for a layout that accounts for its other files itself."""
+    files = (PurePosixPath(file.name) for file in root.iterdir() if not is_hidden(file.name))
+    unsettled = DataOptions(
+        columns={role: name for role, name in options.columns.items() if role not in table},
+        group_pattern=options.group_pattern,
+    )
+    return with_companions(table, root, sorted(x for x in files if suffix_of(x) in TABLE_SUFFIXES), unsettled, problems)
 
 
 def with_companions(
@@ -67,9 +77,7 @@ def with_companions(
 
 def _keys(name: str) -> list[str]:
     """The ways in which a table may name an image, the fullest first."""
-    path = PurePosixPath(text_key(name))
-    tails = ["/".join(path.parts[i:]) for i in range(len(path.parts))]
-    return [*tails, *(tail.removesuffix(suffix_of(path)) for tail in tails)]
+    return [*tails(name), *(tail.removesuffix(suffix_of(name)) for tail in tails(name))]
 
 
 def _joined(

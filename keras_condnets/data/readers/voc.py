@@ -9,6 +9,7 @@ from keras_condnets.data.files import find_files, is_hidden, relative_names
 from keras_condnets.data.images.source import IMAGE_SUFFIXES
 from keras_condnets.data.listing import Listing, Problems
 from keras_condnets.data.options import DataOptions
+from keras_condnets.data.readers.companions import with_tables
 from keras_condnets.errors import InputError, naming
 from keras_condnets.tasks.task import IGNORE
 
@@ -52,6 +53,7 @@ def list_voc(root: Path, options: DataOptions) -> Listing | None:
     if task == "segmentation" and not (options.classes or options.mask_values):
         implied |= _classes(root)
     table = pd.DataFrame(rows, columns=["image", "mask", "split"])
+    table = with_tables(table if splits else table.drop(columns="split"), root, options, problems)
     return Listing(root.resolve().name, table, problems, root.absolute(), implied=implied)
 
 

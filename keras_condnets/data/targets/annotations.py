@@ -3,7 +3,7 @@
 import json
 import re
 from dataclasses import dataclass, replace
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from threading import Lock
 from typing import Any, NamedTuple
 
@@ -16,7 +16,7 @@ from keras_condnets.data.images.geo import Georeference
 from keras_condnets.data.listing import Listing
 from keras_condnets.data.options import DataOptions
 from keras_condnets.data.targets.coco import Coco
-from keras_condnets.data.targets.geojson import read_geojson
+from keras_condnets.data.targets.geojson import compact, read_geojson
 from keras_condnets.data.targets.gis import GIS_FORMATS, read_gis
 from keras_condnets.data.targets.labelme import read_labelme, read_voc_boxes
 from keras_condnets.data.targets.shapes import Role, Shapes
@@ -51,7 +51,7 @@ def parse(path: Path, options: DataOptions) -> Shapes | Coco:
             raise InputError(f"It has {size:,} bytes. The limit for an annotation file is {MAX_BYTES:,}.")
         if path.suffix.lower() == ".xml":
             return read_voc_boxes(path)
-        content = json.loads(path.read_bytes())
+        content = json.loads(path.read_bytes(), object_hook=compact)
         try:
             if "shapes" in content:
                 return read_labelme(content)
@@ -101,7 +101,8 @@ class Placed(NamedTuple):
         """An HW array that is i + 1 inside the i-th object, 0 outside, and -1 where nothing is known."""
         plane = self.objects.draw(size)
         self.tally.drawn[self.positions] = True
-        self.tally.shown[self.positions[np.bincount(plane.ravel(), minlength=len(self.objects) + 1)[1:] > 0]] = True
+        starts = np.append(plane[:, 0], plane[:, 1:][plane[:, 1:] != plane[:, :-1]])
+        self.tally.shown[self.positions[starts[starts > 0] - 1]] = True
         if (unknown := self.unannotated(size)) is not None:
             plane[unknown] = -1
         return plane
@@ -189,7 +190,7 @@ class Annotations:
         if isinstance(parsed, str):
             raise InputError(parsed)
         with naming(path):
-            entry = parsed.entry(PurePosixPath(listing.path(image))) if isinstance(parsed, Coco) else {}
+            entry = parsed.entry(str(listing.path(image))) if isinstance(parsed, Coco) else {}
             if (found := self._kept.get(key := (name, role, entry.get("id")))) is None:
                 shapes = parsed.shapes(entry) if isinstance(parsed, Coco) else parsed
                 found = (_outlines(shapes), False) if role == "fov" else self._interpreted(shapes)

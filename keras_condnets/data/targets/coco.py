@@ -3,13 +3,12 @@
 import re
 import warnings
 from collections import defaultdict
-from pathlib import PurePosixPath
 from typing import Any
 
 import numpy as np
 import shapely
 
-from keras_condnets.data.columns import text_key
+from keras_condnets.data.files import tails
 from keras_condnets.data.images.stored import MAX_WHOLE_PIXELS
 from keras_condnets.data.targets.shapes import Role, Shape, Shapes, class_name, polygon, vertices
 from keras_condnets.errors import InputError, import_extra
@@ -17,10 +16,6 @@ from keras_condnets.errors import InputError, import_extra
 _PACKED_COUNTS = re.compile(r"[0-o]*[0-O]")
 
 warnings.filterwarnings("ignore", "__array__ implementation doesn't accept a copy", module="pycocotools")
-
-
-def as_posix(name: str) -> PurePosixPath:
-    return PurePosixPath(name.replace("\\", "/"))
 
 
 class Coco:
@@ -33,7 +28,8 @@ class Coco:
         for annotation in (annotations := content.get("annotations", [])):
             self._annotations[str(annotation["image_id"])].append(annotation)
         for image in self.images:
-            self._by_name[text_key(image["file_name"].replace("\\", "/").rpartition("/")[2])].append(image)
+            for dropped, tail in enumerate(tails(image["file_name"])):
+                self._by_name[tail].append((dropped, image))
         ids = {str(image["id"]) for image in self.images}
         if len(ids) < len(self.images):
             raise InputError("Several of its images have the same id, as when two files are joined. Renumber them.")
@@ -44,21 +40,14 @@ class Coco:
         self.has_outlines = not annotations or any(annotation.get("segmentation") for annotation in annotations)
         self._has_crowds = not all(annotation.get("iscrowd") for annotation in annotations)
 
-    def entry(self, image: PurePosixPath) -> dict[str, Any]:
+    def entry(self, path: str) -> dict[str, Any]:
         """The listed image whose name has the most in common with the end of this path."""
-
-        def fit(entry: dict[str, Any]) -> tuple[int, int]:
-            parts = as_posix(entry["file_name"]).parts
-            same = [a == b for a, b in zip(parts[::-1], image.parts[::-1], strict=False)]
-            return [*same, False].index(False), -len(parts)
-
-        found: list[dict[str, Any]] = self._by_name.get(text_key(image.name), [])
-        if len(found) > 1:
-            best = max(fits := [fit(entry) for entry in found])
-            found = [entry for entry, own in zip(found, fits, strict=True) if own == best]
-        if len(found) != 1:
-            raise InputError(f"It lists {len(found) or 'no'} images named {image.name}.")
-        return found[0]
+        found = next((self._by_name[tail] for tail in tails(path) if tail in self._by_name), [])
+        fewest = min((dropped for dropped, _ in found), default=0)
+        entries: list[dict[str, Any]] = [entry for dropped, entry in found if dropped == fewest]
+        if len(entries) != 1:
+            raise InputError(f"It lists {len(entries) or 'no'} images named {tails(path)[-1]}.")
+        return entries[0]
 
     def shapes(self, entry: dict[str, Any]) -> Shapes:
         size = int(entry.get("height") or 0), int(entry.get("width") or 0)

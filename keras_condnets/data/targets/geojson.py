@@ -1,8 +1,10 @@
 """GeoJSON, as GIS programs and QuPath write it."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
+import numpy as np
 import shapely
 
 from keras_condnets.data.images.geo import WGS84
@@ -23,6 +25,16 @@ _QUPATH_ROLES = {
     **dict.fromkeys(("annotation", "PathAnnotationObject"), Role.DRAWING),
     **dict.fromkeys(("tmaCore", "tma_core", "TMACoreObject"), Role.REGION),
 }
+
+
+def compact(member: dict[str, Any]) -> dict[str, Any]:
+    """A hook for the JSON parser. As lists of floats, the cells of a slide would take ten times the file's size."""
+    if member.get("type") == "Polygon":
+        with suppress(KeyError, TypeError, ValueError):  # It is reported with its feature.
+            member["coordinates"] = [np.array(ring) for ring in member["coordinates"]]
+    for unused in ("measurements", "nucleusGeometry"):
+        member.pop(unused, None)
+    return member
 
 
 def _features(listed: list[Any]) -> Iterator[dict[str, Any]]:

@@ -140,6 +140,8 @@ def settle_encoding(
         named, numbered = dict(zip(named, options.classes, strict=False)), False
     own = tuple(dict.fromkeys(named.values()))
     names = wanted or own
+    if drawn and not wanted and not usage.marked:
+        raise InputError("No annotation file outlines anything on its image, so there is nothing to learn.")
     if masks and not wanted and not usage.marked:
         raise InputError(
             "Every mask is empty, so there is nothing to learn. "

@@ -19,6 +19,7 @@ from keras_condnets.data.listing import Listing
 from keras_condnets.data.options import DataOptions
 from keras_condnets.data.targets.annotations import ANNOTATION_SUFFIXES, Placed
 from keras_condnets.data.targets.mask_values import Encoding, Mark, ValueCounts, colour_value, settle_encoding
+from keras_condnets.data.targets.shapes import ONTO_ARRAY
 from keras_condnets.errors import InputError, naming
 from keras_condnets.tasks.task import IGNORE
 from keras_condnets.types import Array, Size
@@ -74,7 +75,8 @@ class Mask(NamedTuple):
         ):
             return self
         plane, grids = np.zeros(size, np.int32), {"src_transform": own.transform, "src_crs": own.crs}
-        reproject(self.plane.astype(np.int32) + 1, plane, **grids, dst_transform=other.transform, dst_crs=other.crs)
+        with ONTO_ARRAY:
+            reproject(self.plane.astype(np.int32) + 1, plane, **grids, dst_transform=other.transform, dst_crs=other.crs)
         if not plane.any():
             raise InputError("By their georeferences, it does not overlap its image.")
         return Mask(plane - 1, self.marks).without(plane == 0, _NODATA)

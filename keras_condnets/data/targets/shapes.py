@@ -4,6 +4,8 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from dataclasses import dataclass, replace
 from enum import IntEnum
 from functools import cached_property
+from itertools import groupby, pairwise
+from threading import Lock
 from typing import Any, Literal, NamedTuple, Self, TypeVar
 
 import numpy as np
@@ -16,6 +18,8 @@ from keras_condnets.errors import InputError
 from keras_condnets.types import Array, Size
 
 T = TypeVar("T")
+ONTO_ARRAY = Lock()
+"""Held while rasterio draws onto an array. It turns warnings off meanwhile, and two threads would leave them off."""
 _CLASS_FIELDS = ("class", "label", "classification", "class_name", "classname")
 
 
@@ -99,11 +103,12 @@ class Shapes:
         return shapely.STRtree(self.geometries)
 
     def on(self, size: Size, georeference: Georeference | None, corner: tuple[int, int]) -> tuple[Self, Array]:
-        """The shapes near an image, in its pixels, and their positions here. `corner` is the x and y of a window."""
+        """The shapes on an image, in its pixels, and their positions here. `corner` is the x and y of a window."""
         if self.space == "map" and not georeference:
             raise InputError("Its shapes are on the map, and its image has no CRS. Georeference the image.")
         if self.space == "pixels" or not georeference:
-            near = np.sort(self._tree.query(shapely.box(*corner, corner[0] + size[1], corner[1] + size[0])))
+            frame = shapely.box(*corner, corner[0] + size[1], corner[1] + size[0])
+            near = np.sort(self._tree.query(frame, "intersects"))
             return self[near]._moved(lambda xy: xy - corner) if any(corner) else self[near], near
         from rasterio.crs import CRS
         from rasterio.warp import transform, transform_bounds
@@ -120,8 +125,11 @@ class Shapes:
             bounds = *corners.min(axis=0), *corners.max(axis=0)
             left, bottom, right, top = bounds if own == target else transform_bounds(target, own, *bounds)
             spans = [(left, right)] if left <= right else [(left, 360), (-360, right)]  # Across the date line.
-            near = np.unique(self._tree.query([shapely.box(west, bottom, east, top) for west, east in spans])[1])
-            return replace(self[near]._moved(to_pixels), centred=False), near
+            frames = [shapely.box(west, bottom, east, top) for west, east in spans]
+            near = np.unique(self._tree.query(frames, "intersects")[1])
+            moved = replace(self[near]._moved(to_pixels), centred=False)
+        touching = shapely.intersects(shapely.box(0, 0, *size[::-1]), moved.geometries)
+        return moved[touching], near[touching]
 
     @cached_property
     def _exceeds_degrees(self) -> bool:
@@ -151,38 +159,52 @@ class Shapes:
         """An HW array that is i + 1 at the pixels whose centre the i-th shape covers, or else 0. The smaller wins."""
         from rasterio.features import rasterize
 
-        order = np.argsort(-self.areas(), kind="stable")
-        ranks = np.argsort(order) + 1
-        plane = np.zeros(size, np.int32)
-        if outlines := [(self.geometries[i], ranks[i]) for i in order if self.bitmaps[i] is None]:
-            rasterize(outlines, out=plane)
-        for i, bitmap in self._with_bitmaps():
-            left, top, right, bottom = map(round, self.geometries[i].bounds)
-            box = window_of([(top, bottom), (left, right)])
-            if min(size_of(seen := overlap(box, whole(size)))) > 0:
-                np.maximum(plane[seen], bitmap[within(seen, box)] * np.int32(ranks[i]), out=plane[seen])
-        return np.append(0, order + 1).astype(np.int32).take(plane)
+        plane, order = np.zeros(size, np.int32), np.argsort(-self.areas(), kind="stable").tolist()
+        for are_outlines, run in groupby(order, lambda i: self.bitmaps[i] is None):
+            if are_outlines:
+                parts, owners = shapely.get_parts(self.geometries[chosen := np.array([*run])], return_index=True)
+                with ONTO_ARRAY:
+                    rasterize(zip(_as_geojson(parts), (chosen[owners] + 1).tolist(), strict=True), out=plane)
+                continue
+            for i in run:
+                left, top, right, bottom = map(round, self.geometries[i].bounds)
+                box = window_of([(top, bottom), (left, right)])
+                if min(size_of(seen := overlap(box, whole(size)))) > 0:
+                    plane[seen][self.bitmaps[i][within(seen, box)]] = i + 1
+        return plane
 
     def _with_bitmaps(self) -> list[tuple[int, Array]]:
         return [(i, bitmap) for i, bitmap in enumerate(self.bitmaps) if bitmap is not None]
 
 
+def _as_geojson(polygons: Array) -> list[dict[str, Any]]:
+    """All at once, which is several times quicker than asking each."""
+    rings, owners = shapely.get_rings(polygons, return_index=True)
+    ends = np.cumsum(shapely.get_num_coordinates(rings)).tolist()
+    corners = shapely.get_coordinates(rings)
+    points = list(zip(corners[:, 0].tolist(), corners[:, 1].tolist(), strict=True))
+    found: list[dict[str, Any]] = [{"type": "Polygon", "coordinates": []} for _ in polygons]
+    for owner, (start, end) in zip(owners.tolist(), pairwise([0, *ends]), strict=True):
+        found[owner]["coordinates"].append(points[start:end])
+    return found
+
+
 def vertices(coordinates: Any) -> Array:
     """(n, 2) x and y, without any height."""
     try:
-        found = np.array(coordinates)
+        found = np.asarray(coordinates)
     except ValueError:  # Only some have a height.
         found = np.array([vertex[:2] for vertex in coordinates])
     if found.dtype.kind not in "if" or found.ndim != 2 or found.shape[1] < 2 or not np.abs(found).max() < 1e15:
-        raise InputError(f"Expected coordinates as pairs of numbers. Received: {coordinates!s:.60}")
-    return found[:, :2].astype(float)
+        raise InputError(f"Expected coordinates as pairs of numbers. Received: {found.tolist()!s:.60}")
+    return found[:, :2].astype(float, copy=False)
 
 
 def polygon(shell: Any, *holes: Any) -> Any:
     """From rings of coordinates, closed or not."""
     rings = [vertices(ring) for ring in (shell, *holes)]
     if min(map(len, rings)) < 3:
-        raise InputError(f"Expected a polygon of three or more corners. Received: {shell!s:.60}")
+        raise InputError(f"Expected a polygon of three or more corners. Received: {rings[0].tolist()!s:.60}")
     return shapely.polygons(rings[0], [shapely.linearrings(ring) for ring in rings[1:]] or None)
 
 
