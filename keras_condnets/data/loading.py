@@ -26,7 +26,8 @@ from keras_condnets.data.readers.tfds import could_be_name, list_named
 from keras_condnets.data.readers.voc import list_voc
 from keras_condnets.data.survey import survey_images, with_image_columns
 from keras_condnets.data.targets.annotations import ANNOTATION_SUFFIXES, Annotations, has_outlines
-from keras_condnets.data.targets.labels import read_labels
+from keras_condnets.data.targets.instances import read_instances
+from keras_condnets.data.targets.labels import read_labels, read_values, with_joined_columns
 from keras_condnets.data.targets.masks import read_masks
 from keras_condnets.data.targets.points import read_points, with_unannotated_as_nodata
 from keras_condnets.data.targets.volume_masks import read_volumes
@@ -38,7 +39,13 @@ from keras_condnets.tasks import TASKS
 from keras_condnets.types import PathLike
 
 _TargetReader = Callable[[Listing, Images, DataOptions, Sequence[str] | None], Targets]
-_TARGET_READERS: dict[str, _TargetReader] = {"label": read_labels, "mask": read_masks, "points": read_points}
+_TARGET_READERS: dict[str, _TargetReader] = {
+    "label": read_labels,
+    "mask": read_masks,
+    "points": read_points,
+    "instances": read_instances,
+    "values": read_values,
+}
 """By `Task.target`."""
 
 
@@ -62,6 +69,7 @@ def load(
     """
     class_names = None if class_names is None else as_class_names(class_names)
     listing, options = _listing(source, options, labelled=True)
+    listing = with_joined_columns(listing, options, class_names)
     task = _task(listing, options)
     if options.crop and TASKS[task].dense:
         raise InputError(f"`crop` is for classification, and {listing.name} is for {task}.")
@@ -163,7 +171,8 @@ def _list(path: Path, options: DataOptions, *, labelled: bool) -> Listing:
         if published := list_published(path, options, labelled=labelled):
             return published
         if labelled and not options.columns.keys() & {"image", "mask", "points", "instances"}:
-            if coco := options.task != "classification" and not has_mask_images(path) and find_coco_files(path):
+            is_dense = not options.task or TASKS[options.task].dense
+            if is_dense and not has_mask_images(path) and (coco := find_coco_files(path)):
                 return list_coco(path, coco, options)
             if voc := list_voc(path, options):
                 return voc
@@ -196,8 +205,8 @@ def _list_images(path: Path) -> Listing:
 
 def _task(listing: Listing, options: DataOptions) -> TaskName:
     table, source = listing.table, listing.problems.source
-    possible = [task for task in TASKS if TASKS[task].target in table]
-    if options.task in possible or (options.task and TASKS[options.task].target == "points" and "mask" in table):
+    possible = [task for task in TASKS if TASKS[task].target in table and TASKS[task].target in ROLES]
+    if options.task and any(role in table for role in TASKS[options.task].roles):
         return options.task
     possible = list({TASKS[task].target: task for task in reversed(possible)}.values())[::-1]  # The first of each kind.
     named = [task for task in possible if TASKS[task].target in options.columns] or possible
@@ -207,7 +216,7 @@ def _task(listing: Listing, options: DataOptions) -> TaskName:
         choices = " or ".join(f"--column {TASKS[task].target}={TASKS[task].target}" for task in named)
         raise InputError(f"{source} has targets for {' and '.join(named)}. Choose with `task`, or {choices}.")
     listing.problems.check()  # Such as masks that fit no image.
-    roles = [TASKS[options.task].target] if options.task else list(_TARGET_READERS)
+    roles = TASKS[options.task].roles if options.task else [role for role in _TARGET_READERS if role in ROLES]
     found = ", ".join(column for column in table if column not in ROLES) or "no other column"
     raise InputError(
         f"{source}: Expected {' or '.join(roles)}. Received: {found}. Name yours with --column {roles[0]}=NAME."

@@ -15,6 +15,8 @@ from keras_condnets.data.images.stored import ArrayImage
 from keras_condnets.data.listing import Listing, Problems
 from keras_condnets.data.options import DataOptions
 from keras_condnets.errors import InputError, naming
+from keras_condnets.tasks import TASKS
+from keras_condnets.tasks.values import SEPARATORS, Values
 from keras_condnets.types import Array
 
 MAX_ARCHIVE_BYTES = 32 * 2**30
@@ -74,7 +76,10 @@ def _part(arrays: Mapping[str, Array], options: DataOptions) -> tuple[pd.DataFra
 
     if "label" in arrays and arrays["label"].ndim > 2:
         arrays["mask"] = arrays.pop("label")
-    if "label" in arrays:
+    if "label" in arrays and options.task and issubclass(task := TASKS[options.task], Values):
+        if arrays["label"].ndim == 2:
+            arrays["label"] = np.array([SEPARATORS[0].join(task.cell_of(row)) for row in arrays["label"]])
+    elif "label" in arrays:
         arrays["label"] = _labels(arrays["label"], class_names)
     rasters = ("image", "mask", "instances", "fov")
     stacks: dict[str, Array] = {role: arrays.pop(role) for role in rasters if role in arrays}

@@ -17,6 +17,7 @@ from keras_condnets.data.options import DataOptions
 from keras_condnets.data.readers.companions import with_companions
 from keras_condnets.data.targets.annotations import ANNOTATION_SUFFIXES, is_annotation
 from keras_condnets.errors import InputError, naming, unknown
+from keras_condnets.tasks import TASKS
 
 _Row = dict[str, str]
 _TARGET_SUFFIXES = {*IMAGE_SUFFIXES, *ANNOTATION_SUFFIXES, ".csv"}
@@ -58,7 +59,9 @@ def list_folder(root: Path, options: DataOptions, only: str | None = None) -> Li
     elif suffix := options.mask_suffix or _mask_suffix(images):
         rows = _side_by_side(images, suffix, problems)
     else:
-        rows = [] if options.task == "classification" else _beside_annotations(root, images, files, problems)
+        rows = (
+            [] if options.task and not TASKS[options.task].dense else _beside_annotations(root, images, files, problems)
+        )
         rows = rows or _in_class_folders(images, problems)
     if not rows:
         problems.check()

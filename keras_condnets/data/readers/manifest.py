@@ -227,7 +227,7 @@ def list_manifest(path: Path, options: DataOptions) -> Listing:
             raise InputError("There are no rows under the header.")
     if "label" not in options.columns and "label" in roles:
         if roles.keys() & {"mask", "points", "instances"}:
-            if roles["label"] != "label" and options.task != "classification":
+            if roles["label"] != "label" and (not options.task or TASKS[options.task].dense):
                 del roles["label"]  # A `category` beside masks is ordinary metadata.
         elif table[roles["label"]].head(100).str.lower().str.endswith(_TARGET_SUFFIXES).mean() > 0.5:
             roles["mask"] = roles.pop("label")  # Medical imaging calls its masks labels.

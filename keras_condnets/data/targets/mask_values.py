@@ -233,7 +233,7 @@ def _guess_classes(usage: _Usage, wanted: Sequence[str], *, told_ignore: bool) -
     if len(values) > max(_MOST_GUESSED_CLASSES, classes + 1):
         raise InputError(
             f"The masks hold {len(values):,} different values. If they have soft edges, set `mask_threshold`. If they "
-            'number objects, set `task = "detection"`. If these are all classes, list them in `classes`.'
+            "number objects, set `task` to instances or detection. If these are all classes, list them in `classes`."
         )
     if values - {0} == {1, 255} and {1, 255} not in usage.marked and not told_ignore:
         raise InputError(
