@@ -51,4 +51,5 @@ def test_the_images_of_a_patient_stay_together(save, save_dicom, noise, tag):
     train, validation, _, _ = kc.data.split(kc.data.load(manifest))
     assert (train.table["group"].value_counts() == 4).all()
     assert not set(train.table["group"]) & set(validation.table["group"])
+    assert not train.table["group"].str.contains(r"1\.\d").any(), "an id could reach a model's metadata"
     assert not kc.data.load(manifest, kc.data.DataOptions(columns={"group": ""})).table["group"].any()

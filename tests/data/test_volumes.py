@@ -80,6 +80,7 @@ def test_mri_is_scaled_by_volume_and_ct_is_not(tmp_path):
         (lambda ct, mri: ct, "ct"),
         (lambda ct, mri: np.where(ct < -900, -3024, ct), "ct"),
         (lambda ct, mri: ct.clip(-175, 250), "ct"),
+        (lambda ct, mri: np.pad(ct, [(0, 200), (0, 0), (0, 0)], "edge"), "ct"),
         (lambda ct, mri: mri, "mri"),
         (lambda ct, mri: (mri - mri.mean()) / mri.std(), "mri"),
         (lambda ct, mri: mri * 100 - 9000, "mri"),
