@@ -1,35 +1,42 @@
 """What prediction needs of a model, and a Keras model in that form."""
 
-import math
 import operator
 from collections.abc import Iterable
+from contextlib import suppress
 from functools import cached_property
-from typing import Protocol, runtime_checkable
+from typing import Any, Protocol, runtime_checkable
 
 import keras
 import numpy as np
 import tensorflow as tf
 
 from keras_condnets import zoo
-from keras_condnets.errors import InputError
-from keras_condnets.layers import CropLike, Described, Description, PadToGrid
+from keras_condnets.inference.novelty import levels
+from keras_condnets.inference.tracing import Tracer
+from keras_condnets.layers import Described, Description
+from keras_condnets.layers.feature_summary import FeatureSummary
 from keras_condnets.models import describe
+from keras_condnets.models.features import current_summary
 from keras_condnets.models.graph import all_layers, graph_of
 from keras_condnets.models.receptive_field import receptive_fields
-from keras_condnets.runtime import stalls_on_one_image
 from keras_condnets.storage import model_fingerprint
 from keras_condnets.types import Array, Tensor
 
 TYPICAL_BYTES_PER_PIXEL = 720
 LIVE_MAPS = 4.5
 """How many feature maps of the largest size a forward pass holds at its peak, as measured on a conditional U-Net."""
+PROBE_TOLERANCE = 0.03
+"""The relative change in features that rounding can explain, even in half precision."""
 KEPT = "_condnets_network"
 """The attribute in which a model keeps its trace, so that both are freed together."""
 
 
 @runtime_checkable
 class Network(Protocol):
-    """Whatever turns pixels into probabilities, such as a model on a server. It stands in for a Keras model."""
+    """Whatever turns pixels into probabilities, such as a model on a server. It stands in for a Keras model.
+
+    One that knows its training data also has a `summary_digest` and `with_novelty`, as `KerasNetwork` does.
+    """
 
     @property
     def description(self) -> Description: ...
@@ -41,39 +48,47 @@ class Network(Protocol):
         """Probabilities for a float32 `(batch, height, width, channels)` array in 0..255, at working scale."""
 
 
-class KerasNetwork:
+class KerasNetwork(Tracer):
     """Traces the model once and reads its current weights on every call, so it can follow a model in training.
 
     Attributes:
-        spec: What `forward` takes.
-        forward: The traced model, for pixels in 0..255 whatever range it was fitted on. A dense one from elsewhere
-            gets images padded to the size or grid that it needs.
+        scored: If the model has a summary in force, the graph of its probabilities, novelty levels and mean features.
     """
 
     def __init__(self, model: keras.Model) -> None:
-        self.model, self.description = model, describe(model)
-        _, height, width, self.channels = model.inputs[0].shape
-        if height != width:
-            raise InputError(f"Expected a model whose input is square or of any size. Received: {height} x {width}")
-        dense = len(model.outputs[0].shape) == 4
-        pads = dense and not any(isinstance(layer, PadToGrid) for layer in all_layers(model))
-        pad, crop = PadToGrid(height or self.description.grid, dtype="float32"), CropLike(dtype="float32")
-        if pads:  # Cropping would hide an output of another size.
-            size = (pad.grid * math.ceil((height or 256) / pad.grid),) * 2
-            found = tuple(model.compute_output_spec(keras.KerasTensor((None, *size, self.channels))).shape[1:3])
-            if None not in found and found != size:
-                raise InputError(f"Expected a model whose output has its input's size. For {size} it gives {found}.")
-
-        def forward(images: Tensor) -> Tensor:
-            if ends := self.description.input_range:
-                images = images * ((ends[1] - ends[0]) / 255) + ends[0]
-            outputs = tf.cast(model(pad(images) if pads else images, training=False), "float32")
-            return crop([outputs, images]) if pads else outputs
-
-        side = None if dense else self.description.input_size
-        self.spec = tf.TensorSpec((None, side, side, self.channels), "float32")
-        self.forward = tf.function(forward).get_concrete_function(self.spec)
+        super().__init__(model)
+        self._summary = current_summary(model)
+        self.scored = self._scored(self._summary) if self._summary else None
+        _ = self.scored or self.forward  # Tracing may set attributes.
         self._attributes = _attributes(model)
+
+    @cached_property
+    def forward(self) -> Any:
+        """The graph of the probabilities alone."""
+        return self.trace(lambda probabilities, _: probabilities)
+
+    @property
+    def summary_digest(self) -> str | None:
+        """Of the summary that `with_novelty` goes by. `None` if there is none, or the weights have changed since."""
+        return self._summary.digest if self.scored and self._summary and self._has_same_summary() else None
+
+    def _has_same_summary(self) -> bool:
+        return current_summary(self.model) is self._summary
+
+    def _scored(self, summary: FeatureSummary) -> Any:
+        """`None` if the weights are those of the summary, and the graph is not."""
+
+        def give(probabilities: Tensor, features: Tensor) -> tuple[Tensor, ...]:
+            if features.shape[-1] != len(summary.probe):
+                raise KeyError(summary.layers)
+            return probabilities, levels(summary, features), tf.reduce_mean(features, [1, 2] if self.dense else [])
+
+        with suppress(KeyError):
+            graph = self.trace(give, summary.layers)
+            change = np.linalg.norm(self.run(graph, self.probe())[2][0] - summary.probe)
+            if change <= PROBE_TOLERANCE * np.linalg.norm(summary.probe):
+                return graph
+        return None
 
     def is_current(self) -> bool:
         """Whether tracing again would give the same graph.
@@ -82,7 +97,7 @@ class KerasNetwork:
         """
         now = _attributes(self.model)
         unchanged = len(now) == len(self._attributes) and all(map(operator.is_, now, self._attributes))
-        return unchanged and describe(self.model) == self.description
+        return unchanged and describe(self.model) == self.description and self._has_same_summary()
 
     @cached_property
     def bytes_per_pixel(self) -> float:
@@ -93,12 +108,12 @@ class KerasNetwork:
         return float(4 * LIVE_MAPS * max(known))
 
     def __call__(self, images: Array) -> Array:
-        copies = 2 if len(images) == 1 and stalls_on_one_image() else 1
-        try:
-            return np.asarray(self.forward(tf.concat([images] * copies, axis=0)))[: len(images)]
-        except tf.errors.InvalidArgumentError as error:
-            height, width = images.shape[1:3]
-            raise InputError(f"{self.model.name} cannot take an image of {width} x {height} pixels.") from error
+        return self.with_novelty(images)[0] if self.scored else np.asarray(self.run(self.forward, images))
+
+    def with_novelty(self, images: Array) -> tuple[Array, Array]:
+        """The probabilities, and the `novelty.levels` of each image or of each of its cells."""
+        probabilities, found, _ = self.run(self.scored, images)
+        return probabilities, found
 
 
 def _attributes(model: keras.Model) -> list[object]:

@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, contextmanager
 from functools import cached_property, partial
 from typing import NamedTuple, TypeAlias
 
@@ -25,6 +25,7 @@ from keras_condnets.data.images.regions import (
 from keras_condnets.data.images.source import ImageSource, from_pixels
 from keras_condnets.errors import InputError, require_count
 from keras_condnets.inference.network import TYPICAL_BYTES_PER_PIXEL, Network, as_network
+from keras_condnets.inference.novelty import NoveltyScore, NoveltyTally, by_pixel
 from keras_condnets.inference.tiling import Flip, Tiling, choose_tiling
 from keras_condnets.runtime import prefetch
 from keras_condnets.tasks import TASKS, Task
@@ -42,9 +43,17 @@ class InferenceStep(NamedTuple):
     finish: Callable[[list[Array]], object]
     pixels: int = 0
     """How many of the input's pixels this step completes, for the progress bar."""
+    enter: Callable[[NoveltyTally, list[Array]], object] | None = None
+    """Enters the images' novelty levels in a tally."""
+    tally: NoveltyTally | None = None
+    """That of the image which the step belongs to, if its novelty is wanted."""
 
 
 Steps: TypeAlias = Generator[InferenceStep, None, None]
+ImageLike: TypeAlias = ImageSource | tuple[Array, float | None]
+"""An open image, or HWC pixels in 0..255 and their metres per pixel."""
+Computed: TypeAlias = list[tuple[Array, ...]]
+"""For each image its probabilities and, if they were asked for, its novelty levels."""
 
 
 def then(action: Callable[[], object], pixels: int = 0) -> InferenceStep:
@@ -59,7 +68,7 @@ def run_overlapped(network: Network, steps: Steps) -> None:
         with closing(steps):
             yield from _grouped(steps)
 
-    def compute() -> Generator[tuple[list[InferenceStep], list[Array]], None, None]:
+    def compute() -> Generator[tuple[list[InferenceStep], Computed], None, None]:
         with closing(prefetch(read())) as groups:
             for group in groups:
                 yield group, _outputs(network, group)
@@ -81,24 +90,30 @@ def _grouped(steps: Iterable[InferenceStep]) -> Iterator[list[InferenceStep]]:
         yield group
 
 
-def _outputs(network: Network, group: list[InferenceStep]) -> list[Array]:
+def _outputs(network: Network, group: list[InferenceStep]) -> Computed:
     """The output for each image of a group. Those of one shape share a batch: padding would change the prediction."""
     images = [image for step in group for image in step.images]
     by_shape: dict[tuple[int, ...], list[int]] = {}
     for i, image in enumerate(images):
         by_shape.setdefault(image.shape, []).append(i)
-    outputs: dict[int, Array] = {}
+    outputs: dict[int, tuple[Array, ...]] = {}
+    scored = getattr(network, "with_novelty", None) if any(step.tally for step in group) else None
     for (height, width, _), alike in by_shape.items():
         length = -(-BATCH_PIXELS // (height * width))
         for batch in (alike[start : start + length] for start in range(0, len(alike), length)):
-            outputs.update(zip(batch, network(np.stack([images[i] for i in batch], dtype=np.float32)), strict=True))
+            pixels = np.stack([images[i] for i in batch], dtype=np.float32)
+            found = scored(pixels) if scored else (network(pixels),)
+            outputs.update(zip(batch, zip(*found, strict=True), strict=True))
     return [outputs[i] for i in range(len(images))]
 
 
-def _finish(group: list[InferenceStep], outputs: list[Array]) -> None:
+def _finish(group: list[InferenceStep], outputs: Computed) -> None:
     remaining = iter(outputs)
     for step in group:
-        step.finish([next(remaining) for _ in step.images])
+        own = [next(remaining) for _ in step.images]
+        if own and step.tally and step.enter:
+            step.enter(step.tally, [levels for _, levels in own])
+        step.finish([output[0] for output in own])
 
 
 def working_image(task: Task, source: ImageSource) -> Array:
@@ -133,6 +148,7 @@ class Predictor:
         self.channels = self.network.channels
         self.warnings: set[str] = set()
         self._tile = tile
+        self._tallies: list[NoveltyTally] | None = None
         self._flips: list[Flip] = [(), (0,), (1,), (0, 1)] if flips else [()]
 
     @cached_property
@@ -140,14 +156,41 @@ class Predictor:
         memory = getattr(self.network, "bytes_per_pixel", TYPICAL_BYTES_PER_PIXEL)
         return choose_tiling(self.task.description, self._tile, self._flips, memory)
 
-    def probabilities(self, images: Iterable[ImageSource | tuple[Array, float | None]]) -> Iterator[Array]:
+    @property
+    def summary_digest(self) -> str | None:
+        """`None` unless the model knows its training data, and so gives a novelty."""
+        return getattr(self.network, "summary_digest", None)
+
+    def probabilities(self, images: Iterable[ImageLike]) -> Iterator[Array]:
         """The output at working scale for each open image, or HWC pixels in 0..255 and their metres per pixel."""
         done: deque[Array] = deque()
-        steps = (step for image in images for step in self.steps(image, done.append))
+        steps = (step for image in images for step in self._tallied(self.steps(image, done.append)))
         for group in _grouped(steps):
             _finish(group, _outputs(self.network, group))
             while done:
                 yield done.popleft()
+
+    def novelties(self, images: Iterable[ImageLike]) -> list[NoveltyScore | None]:
+        """For each of the images that `probabilities` takes. `None` if the model does not know its training data."""
+        with self.tallying() as tallies:
+            count = sum(1 for _ in self.probabilities(images))
+        return [tally.score for tally in tallies] or [None] * count
+
+    @contextmanager
+    def tallying(self) -> Iterator[list[NoveltyTally]]:
+        """A list that gains a tally for each image that `probabilities` is given, if the model gives a novelty."""
+        tallies: list[NoveltyTally] = []
+        self._tallies = tallies if self.summary_digest else None
+        try:
+            yield tallies
+        finally:
+            self._tallies = None
+
+    def _tallied(self, steps: Iterator[InferenceStep]) -> Iterator[InferenceStep]:
+        if self._tallies is None:
+            return steps
+        self._tallies.append(tally := NoveltyTally())
+        return (step._replace(tally=tally) for step in steps)
 
     def notice(self, source: ImageSource) -> None:
         """Add to `warnings` if the image's scale or value range may not be the one that the model was trained on."""
@@ -164,14 +207,27 @@ class Predictor:
                 "range of their own. If they are from the same sensor, give that value range."
             )
 
-    def classify(self, images: Iterable[Array], take: Callable[[Array], None]) -> InferenceStep:
-        """The step that hands `take` a classifier's `(images, classes)` probabilities."""
+    def classify(
+        self, images: Iterable[Array], take: Callable[[Array], None], patches: tuple[Array, Size] | None = None
+    ) -> InferenceStep:
+        """The step that hands `take` a classifier's `(images, classes)` probabilities.
+
+        Args:
+            patches: If the images are patches of one image: the row and column of each, and its size at working scale.
+        """
         views = [np.flip(image, flip) if flip else image for image in images for flip in self._flips]
 
         def finish(outputs: list[Array]) -> None:
             take(np.reshape(outputs, (-1, len(self._flips), self.task.classes)).mean(axis=1))
 
-        return InferenceStep(views, finish)
+        def enter(tally: NoveltyTally, levels: list[Array]) -> None:
+            unflipped = levels[:: len(self._flips)]
+            if patches:
+                tally.add_patches(np.array(unflipped), *patches, len(views[0]))
+            else:
+                tally.add(unflipped)
+
+        return InferenceStep(views, finish, 0, enter)
 
     def scan(self, read: Reader, size: Size, wanted: Window, take: Callable[[Array], None]) -> InferenceStep:
         """The step that hands `take` a dense model's probabilities in `wanted`, of an image at working scale.
@@ -194,11 +250,15 @@ class Predictor:
             joined = self.tiling.join(cuts, outputs, wanted)
             take(joined if missing is None else np.where(missing, np.float32(np.nan), joined))
 
-        return InferenceStep([np.flip(pixels[within(window, seen)], flip) for window, flip in cuts], finish)
+        def enter(tally: NoveltyTally, levels: list[Array]) -> None:
+            unflipped = cuts[: len(cuts) // len(self._flips)]
+            maps = [by_pixel(cells, size_of(cut.window)) for cut, cells in zip(unflipped, levels, strict=False)]
+            joined = self.tiling.join(unflipped, maps, wanted)
+            tally.add_map((joined if missing is None else np.where(missing, np.nan, joined))[..., 0], wanted, size)
 
-    def steps(
-        self, image: ImageSource | tuple[Array, float | None], take: Callable[[Array], None]
-    ) -> Iterator[InferenceStep]:
+        return InferenceStep([np.flip(pixels[within(window, seen)], flip) for window, flip in cuts], finish, 0, enter)
+
+    def steps(self, image: ImageLike, take: Callable[[Array], None]) -> Iterator[InferenceStep]:
         """The steps that hand `take` one image's output at working scale."""
         self.notice(source := image if isinstance(image, ImageSource) else from_pixels(*image))
         if not self.task.dense:

@@ -12,6 +12,7 @@ import keras
 import numpy as np
 
 from keras_condnets.errors import InputError, require_count, require_type, unknown
+from keras_condnets.layers.feature_summary import FeatureSummary
 from keras_condnets.layers.input_statistics import NOTHING, InputStatistics, updated
 from keras_condnets.layers.sensor import Sensor, ValueRange
 from keras_condnets.layers.slicing import Slicing, as_slicing
@@ -20,7 +21,7 @@ from keras_condnets.types import Array, Shape, Tensor
 
 FORMAT = 2
 """Format 1 lacks some fields of `Description`, and their defaults say what it meant."""
-SEEN = "seen_images.npy"
+SEEN, SUMMARY = "seen_images.npy", "novelty.npz"
 TaskName: TypeAlias = str
 OUTPUT_RANKS: dict[TaskName, int] = {}
 """Of each task's output. Every subclass of `tasks.Task` enters its own."""
@@ -150,6 +151,7 @@ class Described(keras.layers.Layer):
     Attributes:
         fixed: The fields that the user set, which are not amended.
         seen: The sorted digests of the images that the model's weights were trained on, as far as they are known.
+        summary: Of the training features. It is in force only while the model's weights are those that it names.
         watching: Whether it takes those notes. It is copied with the layer, and true again after loading.
     """
 
@@ -157,6 +159,7 @@ class Described(keras.layers.Layer):
         super().__init__(**kwargs | {"autocast": False})  # Half precision would round the range, or overflow.
         self.description, self.fixed, self.watching = description, frozenset(fixed), True
         self.seen: Array = np.zeros(0, np.uint64)
+        self.summary: FeatureSummary | None = None
         self._earlier: Array = NOTHING
         # Hidden from Keras's tracking, so that it is no weight: not counted, not exported, and not in `get_weights`.
         self._state: keras.Variable
@@ -201,10 +204,14 @@ class Described(keras.layers.Layer):
     def save_assets(self, folder: str) -> None:
         if len(self.seen):
             write_array(Path(folder, SEEN), self.seen)
+        if self.summary:
+            self.summary.write(Path(folder, SUMMARY))
 
     def load_assets(self, folder: str | None) -> None:
         if folder and Path(folder, SEEN).exists():
             self.seen = np.load(Path(folder, SEEN))
+        if folder and Path(folder, SUMMARY).exists():
+            self.summary = FeatureSummary.read(Path(folder, SUMMARY))
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Self:

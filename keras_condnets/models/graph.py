@@ -1,6 +1,6 @@
 """Walking a model's layers, and copying it layer by layer with changes."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import keras
@@ -125,7 +125,7 @@ def copy_of(layer: Any, **changes: Any) -> Any:
     except (NotImplementedError, TypeError) as error:
         raise InputError(f"Layer {layer.name!r} cannot be copied: it needs a working `get_config`. {error}") from error
     if isinstance(layer, Described):
-        twin.seen, twin.note, twin.watching = layer.seen, layer.note, layer.watching
+        twin.seen, twin.summary, twin.note, twin.watching = layer.seen, layer.summary, layer.note, layer.watching
     return twin
 
 
@@ -154,6 +154,31 @@ def tap(model: keras.Model, layer: keras.Layer) -> keras.Model:
     clone = keras.models.clone_model(graph_of(model), clone_function=lambda same: same, call_function=call)
     # Keras cannot nest a model whose input is also an output, as it would be for the first layer.
     return keras.Model(clone.input, [keras.layers.Identity(dtype="float32")(x) for x in found[0]])
+
+
+def with_outputs(model: keras.Model, names: Collection[str]) -> keras.Model:
+    """A model over the same weights that gives `[output, {name: output}]` for those of `names` that it has."""
+    graph, found = graph_of(model), {}
+
+    def holds_any(operation: Any) -> bool:
+        inner = graph_of(operation).operations if is_graph(operation) else ()
+        return any(each.name in names or holds_any(each) for each in inner)
+
+    def call(operation: Any, *args: Any, **kwargs: Any) -> Any:
+        if holds_any(operation):
+            outputs, inner = with_outputs(operation, names)(*args)
+            found.update(inner)
+            return outputs
+        outputs = operation(*args, **kwargs)
+        found.update({operation.name: outputs} if operation.name in names else {})
+        return outputs
+
+    if any(map(holds_any, graph.operations)):
+        graph = keras.models.clone_model(graph, clone_function=lambda same: same, call_function=call)
+    else:  # Much quicker. `operation.output` would tell only of its first use, which may be in another model.
+        nodes = (node for nodes in graph._nodes_by_depth.values() for node in nodes)
+        found = {node.operation.name: node.outputs[0] for node in nodes if node.operation.name in names}
+    return keras.Model(graph.input, [graph.output, found], name=model.name)
 
 
 def in_float32(model: keras.Model) -> keras.Model:

@@ -1,0 +1,104 @@
+"""A Keras model as one TensorFlow graph from pixels in 0..255, with its pooled features if they are wanted."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from keras_condnets.errors import InputError
+from keras_condnets.inference.novelty import CELL, WINDOW
+from keras_condnets.layers import CropLike, PadToGrid
+from keras_condnets.models import describe
+from keras_condnets.models.graph import all_layers, with_outputs
+from keras_condnets.runtime import stalls_on_one_image
+from keras_condnets.types import Array, Tensor
+
+MOST_FEATURES = 768
+PROBE_SIDE = 64
+
+
+class Tracer:
+    """Its graphs take pixels in 0..255, whatever range the model was fitted on.
+
+    A dense model from elsewhere gets images padded to the size or grid that it needs.
+
+    Attributes:
+        spec: What the graphs take.
+    """
+
+    def __init__(self, model: keras.Model) -> None:
+        self.model, self.description = model, describe(model)
+        _, height, width, self.channels = model.inputs[0].shape
+        if height != width:
+            raise InputError(f"Expected a model whose input is square or of any size. Received: {height} x {width}")
+        self.dense = len(model.outputs[0].shape) == 4
+        own = next((layer for layer in all_layers(model) if isinstance(layer, PadToGrid)), None)
+        self._pads = self.dense and own is None
+        self._pad = own or PadToGrid(height or self.description.grid, dtype="float32")
+        if self._pads:  # Cropping would hide an output of another size.
+            size = (self._pad.grid * math.ceil((height or 256) / self._pad.grid),) * 2
+            found = tuple(model.compute_output_spec(keras.KerasTensor((None, *size, self.channels))).shape[1:3])
+            if None not in found and found != size:
+                raise InputError(f"Expected a model whose output has its input's size. For {size} it gives {found}.")
+        side = None if self.dense else self.description.input_size
+        self.spec = tf.TensorSpec((None, side, side, self.channels), "float32")
+
+    def trace(self, give: Callable[[Tensor, Tensor], Any], layers: Sequence[str] = ()) -> Any:
+        """The graph of `give(probabilities, features)`. Raises `KeyError` if the model lacks one of the `layers`.
+
+        The features are the channel means of these layers: `(batch, features)` over the image or, for a dense model,
+        `(batch, rows, columns, features)` over the `WINDOW` around each `CELL`.
+        """
+        model, crop = with_outputs(self.model, layers) if layers else self.model, CropLike(dtype="float32")
+
+        def run(images: Tensor) -> Any:
+            if ends := self.description.input_range:
+                images = images * ((ends[1] - ends[0]) / 255) + ends[0]
+            outputs = model(self._pad(images) if self._pads else images, training=False)
+            features = self._pooled([outputs[1][name] for name in layers], images) if layers else None
+            outputs = tf.cast(outputs[0] if layers else outputs, "float32")
+            return give(crop([outputs, images]) if self._pads else outputs, features)
+
+        return tf.function(run, autograph=False).get_concrete_function(self.spec)
+
+    def run(self, graph: Any, images: Array) -> Any:
+        """The arrays that a graph gives for a batch."""
+        copies = 2 if len(images) == 1 and stalls_on_one_image() else 1
+        try:
+            outputs = graph(tf.concat([images] * copies, axis=0))
+        except tf.errors.InvalidArgumentError as error:
+            height, width = images.shape[1:3]
+            raise InputError(f"{self.model.name} cannot take an image of {width} x {height} pixels.") from error
+        return keras.tree.map_structure(lambda output: np.asarray(output)[: len(images)], outputs)
+
+    def probe(self) -> Array:
+        """A batch of one fixed image."""
+        side = self.spec.shape[1] or PROBE_SIDE
+        return np.random.default_rng(0).uniform(0, 255, (1, side, side, self.channels)).astype(np.float32)
+
+    def _pooled(self, maps: list[Tensor], images: Tensor) -> Tensor:
+        parts = []
+        for x in maps:
+            x, step = tf.cast(x, "float32"), -(-x.shape[-1] * len(maps) // MOST_FEATURES)
+            if self.dense:
+                x = self._by_cell(self._by_cell(x, images, 1), images, 2)
+            else:
+                x = tf.reduce_mean(x, list(range(1, len(x.shape) - 1)))
+            parts.append(x[..., ::step])
+        features = tf.concat(parts, axis=-1)
+        return tf.nn.avg_pool2d(features, WINDOW, 1, "SAME") if self.dense else features
+
+    def _by_cell(self, x: Tensor, images: Tensor, axis: int) -> Tensor:
+        """The means of a map of any stride for each cell of the images, along one axis."""
+        shape, side, grid, frame = tf.unstack(tf.shape(x)), tf.shape(images)[axis], self._pad.grid, self._pad.frame
+        padded = (side + grid - 1) // grid * grid + 2 * frame
+        block = tf.clip_by_value((CELL * shape[axis] + padded // 2) // padded, 1, shape[axis])
+        count = shape[axis] // block
+        whole_blocks = x[:, : count * block] if axis == 1 else x[:, :, : count * block]
+        blocks = tf.reshape(whole_blocks, (-1, block, math.prod(shape[axis + 1 :])))
+        means = tf.reshape(tf.reduce_mean(blocks, 1), [*shape[:axis], count, *shape[axis + 1 : 3], x.shape[3]])
+        centres = tf.range(0, side, CELL) + (CELL // 2 + frame)
+        return tf.gather(means, tf.minimum(centres * shape[axis] // (padded * block), count - 1), axis=axis)
