@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from keras_condnets_cli import flags
-from keras_condnets_cli.terminal import console, library, percent, print_table, say
+from keras_condnets_cli.terminal import console, library, print_table, say
 
 if TYPE_CHECKING:
     from keras_condnets.evaluation.report import Report, Summary
@@ -48,7 +48,7 @@ def evaluate(
 
 
 def _print(report: "Report") -> None:
-    from keras_condnets.evaluation.report import notes, span, words
+    from keras_condnets.evaluation.report import notes, percent, span, words
 
     metric, domains = report["metric"], report["domains"]
     others = [name for name in report["pooled"]["scores"] if name != metric]
@@ -56,7 +56,7 @@ def _print(report: "Report") -> None:
 
     def cells(summary: "Summary") -> list[str]:
         scores, interval = summary["scores"], span(summary["intervals"][metric]) or "-"
-        return [f"{summary['examples']:,}", percent(scores[metric]), interval, *(percent(scores[x]) for x in others)]
+        return [f"{summary['examples']:,}", percent(scores[metric]), interval, *(percent(scores[x], x) for x in others)]
 
     flags = {True: "seen", False: "unseen", None: ""}
     rows = [[name, flags[domain["seen"]], *cells(domain)] for name, domain in domains.items()]

@@ -43,6 +43,17 @@ def predict(
         bool, typer.Option("--overlay", help="Write a picture of each prediction on its image.")
     ] = False,
     geojson: Annotated[bool, typer.Option("--geojson", help="Write outlines or points as GeoJSON too.")] = False,
+    geopackage: Annotated[
+        bool, typer.Option("--geopackage", help="Write them as a GeoPackage, in the raster's own CRS.")
+    ] = False,
+    simplify: Annotated[
+        float | None, typer.Option(metavar="PIXELS", help="How far an outline may stray, for fewer vertices.")
+    ] = None,
+    min_area: Annotated[float | None, typer.Option(metavar="PIXELS", help="Drop objects with fewer pixels.")] = None,
+    square: Annotated[bool, typer.Option("--square", help="Give outlines right angles, as for buildings.")] = False,
+    diameter: Annotated[
+        str | None, typer.Option(metavar="PIXELS", help="The size of the objects, or auto to estimate it.")
+    ] = None,
     timeout: Annotated[float, typer.Option(metavar="SECONDS", help="How long to wait for a server's reply.")] = 60,
     overwrite: flags.Overwrite = False,
 ) -> None:
@@ -67,6 +78,11 @@ def predict(
                 probabilities=probabilities,
                 overlay=overlay,
                 geojson=geojson,
+                geopackage=geopackage,
+                simplify=simplify,
+                min_area=min_area,
+                square=square,
+                diameter=diameter,
                 overwrite=overwrite,
                 verbose=True,
             )
@@ -95,5 +111,10 @@ def _summarize(results: Sequence["Prediction"], out: Path) -> None:
     for kind, count in Counter(result.modality for result in results if result.modality).items():
         scale = "on its absolute scale" if kind == "ct" else "scaled by volume"
         say(f"{counted(count, 'volume')} read as {kind.upper()}, {scale}. --modality overrides that.")
+    if counts := [result.count for result in results if result.count is not None]:
+        say(f"{counted(sum(counts), 'object')} found.")
+    if sizes := [result.diameter for result in results if result.diameter]:
+        ends = " to ".join(f"{size:.0f}" for size in sorted({min(sizes), max(sizes)}))
+        say(f"Objects were taken to be {ends} px across.")
     if kept := sum(result.kept for result in results):
         say(f"An earlier run had already done {counted(kept, 'image')}, with the same model, options and pixels.")

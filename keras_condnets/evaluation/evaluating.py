@@ -29,8 +29,9 @@ from keras_condnets.evaluation.report import (
 from keras_condnets.evaluation.scoring import LEVEL, dataset_stats, interleaved, intervals, resampling_units
 from keras_condnets.evaluation.views import Panel, View, view_of
 from keras_condnets.inference import Predictor
+from keras_condnets.models.adapt import with_both_classes
 from keras_condnets.storage import refuse_to_overwrite, write_json, write_text
-from keras_condnets.tasks.task import Tally, require_probabilities, rows_of
+from keras_condnets.tasks.task import Tally, rows_of
 from keras_condnets.types import Array, PathLike
 from keras_condnets.zoo.cards import MODEL
 
@@ -90,7 +91,7 @@ def evaluate(
         refuse_to_overwrite(folder / JSON, folder / PAGE, overwrite=overwrite)
         if folder.is_file():
             raise InputError(f"Expected a folder for the report, and {folder} is a file.")
-    network, origin = zoo.as_model(model), Origin.of(model)
+    network, origin = with_both_classes(zoo.as_model(model)), Origin.of(model)
     predictor = Predictor(network)
     task, view, card = predictor.task, view_of(predictor.task), origin.card if origin else None
     metric = metric or (card["metric"] if card else task.metric)
@@ -104,7 +105,7 @@ def evaluate(
         source, (dataset, carried) = given, read_for(network, origin, given, changes or {})
     selection = select_rows(network, origin, source, dataset, split)
     dataset, seen = selection.dataset.read_as(task.description), selection.seen
-    require_probabilities(next(predictor.probabilities(dataset.select([0]).sources())))
+    task.check(next(predictor.probabilities(dataset.select([0]).sources())))
     stats = dataset_stats(predictor, dataset, progress=True)
 
     units, unit = resampling_units(dataset)

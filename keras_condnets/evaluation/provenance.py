@@ -78,8 +78,8 @@ def require_model_and_data(model: object, source: object) -> None:
 
 def options_in(table: Mapping[str, Any]) -> dict[str, Any]:
     """The `DataOptions` that a table of a recipe sets."""
-    fields = DataOptions.model_fields
-    return {key: value for key, value in table.items() if key in fields and value != fields[key].default}
+    defaults = {key: [] if field.default == () else field.default for key, field in DataOptions.model_fields.items()}
+    return {key: value for key, value in table.items() if key in defaults and value != defaults[key]}
 
 
 def inherited_options(model: keras.Model, origin: Origin | None, source: PathLike | Columns) -> dict[str, Any]:

@@ -8,11 +8,12 @@ import numpy as np
 from typing_extensions import TypedDict
 
 from keras_condnets.evaluation.scoring import FEWEST_UNITS, Interval
-from keras_condnets.tasks.metrics import ratio
+from keras_condnets.tasks.metrics import ratio, shown
 from keras_condnets.types import Array
 from keras_condnets.zoo.cards import Scores
 
 _NAMES = {"auc": "AUC", "iou": "IoU", "dice": "Dice", "f_score": "F-score"}
+_NAMES |= {"aji": "AJI", "r2": "R²", "mae": "Mean absolute error", "rmse": "RMS error"}
 FORMAT = 2
 USES = {
     "trained": "that the model was trained on",
@@ -28,8 +29,8 @@ def words(metric: str) -> str:
     return _NAMES.get(metric, metric.replace("_", " ").capitalize())
 
 
-def percent(fraction: float | None) -> str:
-    return "\N{EN DASH}" if fraction is None else f"{100 * fraction:.1f}"
+def percent(fraction: float | None, metric: str = "") -> str:
+    return "\N{EN DASH}" if fraction is None else shown(fraction, metric)
 
 
 def points(difference: float | None) -> str:

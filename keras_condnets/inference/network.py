@@ -16,6 +16,7 @@ from keras_condnets.inference.tracing import Tracer
 from keras_condnets.layers import Described, Description
 from keras_condnets.layers.feature_summary import FeatureSummary
 from keras_condnets.models import describe
+from keras_condnets.models.adapt import FIRST_CLASS, with_both_classes
 from keras_condnets.models.features import current_summary
 from keras_condnets.models.graph import all_layers, graph_of
 from keras_condnets.models.receptive_field import receptive_fields
@@ -124,7 +125,7 @@ def as_network(model: zoo.ModelLike | Network) -> Network:
     """`model` as a `Network`. A Keras model is traced again only once it has changed."""
     if isinstance(model, Network) and not isinstance(model, keras.Model):
         return model
-    attributes = vars(model := zoo.as_model(model))
+    attributes = vars(model := with_both_classes(zoo.as_model(model)))
     if KEPT not in attributes or not attributes[KEPT].is_current():
         attributes[KEPT] = KerasNetwork(model)
     network: Network = attributes[KEPT]
@@ -137,7 +138,8 @@ def assumptions(network: Network) -> list[str]:
     if not layers or any(isinstance(layer, Described) for layer in layers):
         return []
     notes = []
-    if not any(isinstance(layer, keras.layers.Rescaling | keras.layers.Normalization) for layer in layers):
+    scaling = keras.layers.Rescaling | keras.layers.Normalization
+    if not any(isinstance(layer, scaling) and layer.name != FIRST_CLASS for layer in layers):
         notes.append(
             "The model gets pixels in 0..255, and has no Rescaling layer. If it was trained on another scale, its "
             "predictions are wrong until that scaling is inside the model."

@@ -23,18 +23,33 @@ from keras_condnets.data.images.stored import ArrayImage
 from keras_condnets.data.images.volume import Slice
 from keras_condnets.errors import InputError, as_path, naming, require_type
 from keras_condnets.inference import formats
+from keras_condnets.inference.diameters import Diameter, as_diameter
 from keras_condnets.inference.inputs import TABLE, Inputs, Item, is_single, list_items
 from keras_condnets.inference.ledger import Entry, Folder, job_settings
 from keras_condnets.inference.network import Network, assumptions, fingerprint
 from keras_condnets.inference.predictor import InferenceStep, Predictor, Steps, run_overlapped, then
+from keras_condnets.inference.vectors import Outlining
 from keras_condnets.inference.volumes import volume_writer
-from keras_condnets.inference.writers import LabelWriter, MaskWriter, PatchMapWriter, PointsWriter, Writer, needs_map
+from keras_condnets.inference.writers import (
+    InstancesWriter,
+    LabelWriter,
+    MaskWriter,
+    PatchMapWriter,
+    PointsWriter,
+    Writer,
+    needs_map,
+)
 from keras_condnets.layers.sensor import ValueRange
 from keras_condnets.storage import sha256
-from keras_condnets.tasks.task import require_probabilities
 from keras_condnets.types import Array, PathLike
 
-WRITERS: dict[str, type[Writer]] = {"label": LabelWriter, "mask": MaskWriter, "points": PointsWriter}
+WRITERS: dict[str, type[Writer]] = {
+    "label": LabelWriter,
+    "mask": MaskWriter,
+    "points": PointsWriter,
+    "instances": InstancesWriter,
+    "values": LabelWriter,
+}
 """By `Task.output`."""
 SAMPLING = 7
 """The stride at which a map is checked for being probabilities. Checking every pixel would slow a small model."""
@@ -51,10 +66,13 @@ class Prediction:
         path: The image's file, or None for an array.
         page: Which page of a TIFF stack it is, counted from 0.
         class_names: The classes, in the order of `probabilities` and of the values in `mask`.
-        files: Its files, by kind: "mask", "points", "probabilities", "patches", "overlay", "geojson".
+        files: Its files, by kind: "mask", "instances", "points", "probabilities", "patches", "overlay", "geojson",
+            "geopackage".
         kept: Whether an earlier run had already made this very result.
-        label: A classifier's class for the image. None for a map of patches.
+        label: A classifier's class for the image, or other values as text. None for a map of patches.
         probability: That class's probability.
+        count: How many instances it has.
+        diameter: That of its objects in pixels, as it was given or estimated.
         patch_size: For a map of patches, the height and width of one, in the image's pixels.
         modality: For a volume, whether it was read as "ct" or as "mri". Its arrays have the axes of its file.
     """
@@ -69,6 +87,8 @@ class Prediction:
     probability: float | None = None
     patch_size: tuple[float, float] | None = None
     modality: str | None = None
+    count: int | None = None
+    diameter: float | None = None
     _arrays: Mapping[str, Any] = field(default_factory=dict, repr=False)
 
     @property
@@ -83,6 +103,16 @@ class Prediction:
     def mask(self) -> Array:
         """`(height, width)` class indices at the image's size, with 255 for nodata."""
         return self._array("mask", formats.read_mask, "Only a segmentation model gives one.")
+
+    @property
+    def values(self) -> Array:
+        """`probabilities`, under the name that suits a regression."""
+        return self.probabilities
+
+    @property
+    def instances(self) -> Array:
+        """`(height, width)` int32 at the image's size: 0 outside the objects, and each one's number inside it."""
+        return self._array("instances", formats.read_numbers, "Only a model for instances gives them.")
 
     @property
     def points(self) -> Array:
@@ -121,6 +151,8 @@ class PredictionJob:
     folder: Folder | None
     advance: Callable[[float], None]
     """Called with the fraction of an image that has just been completed."""
+    outlining: Outlining = field(default_factory=Outlining)
+    diameter: Diameter = None
     results: dict[Item, Prediction] = field(default_factory=dict, init=False)
     failures: dict[Item, str] = field(default_factory=dict, init=False)
     leftovers: list[Path] = field(default_factory=list, init=False)
@@ -153,8 +185,10 @@ class PredictionJob:
 
     def _tabulate(self, folder: Folder) -> None:
         if labels := {item: result for item, result in self.results.items() if result.label is not None}:
-            rows = ((item, result.label, f"{result.probability:.6f}") for item, result in labels.items())
-            formats.write_table(draft := folder.draft(), ("path", "label", "probability"), rows)
+            cells = {item: self.predictor.task.columns(result.probabilities) for item, result in labels.items()}
+            header = ("path", *(name for name, _ in next(iter(cells.values()))))
+            rows = ((item, *(text for _, text in row)) for item, row in cells.items())
+            formats.write_table(draft := folder.draft(), header, rows)
             entry = Entry(TABLE, folder.settings, [self._keys[item] for item in labels])
             folder.commit(entry, {"table": (f"{TABLE}.csv", draft)})
         elif (earlier := folder.entries.get(TABLE)) and set(earlier.inputs) <= set(map(self._keys.get, self.results)):
@@ -171,7 +205,7 @@ class PredictionJob:
             is_finite = all(np.isfinite(output.sum()) for output in outputs)
             for output in outputs if is_finite else ():  # The model's fault, so it ends the job.
                 sample = output[::SAMPLING, ::SAMPLING] if output.ndim == 3 else output
-                require_probabilities(sample.round(6))  # 1 - p can fall a rounding error below 0.
+                self.predictor.task.check(sample.round(6))  # 1 - p can fall a rounding error below 0.
             try:
                 if item not in self.failures:
                     if not is_finite:
@@ -198,7 +232,8 @@ class PredictionJob:
                 return
         with item.open(self.reading) as source:
             self.predictor.notice(source)
-            writer = self._kind(source)(self.predictor, source, self.extras, folder.draft if folder else None)
+            draft = folder.draft if folder else None
+            writer = self._kind(source)(self.predictor, source, self.extras, draft, self.outlining, self.diameter)
             if folder:
                 folder.check_free(item.name + suffix for suffix in writer.suffixes.values())
             yield then(partial(self._unfinished.enter_context, writer.open_files))
@@ -271,6 +306,11 @@ def predict(
     probabilities: bool = False,
     overlay: bool = False,
     geojson: bool = False,
+    geopackage: bool = False,
+    simplify: float | None = None,
+    min_area: float | None = None,
+    square: bool = False,
+    diameter: float | str | None = None,
     overwrite: bool = False,
     verbose: bool = False,
 ) -> Any:
@@ -295,7 +335,12 @@ def predict(
         patches: Whether a classifier maps an image patch by patch. By default it does for slides and large rasters.
         probabilities: Keep a dense model's probabilities too.
         overlay: Write a picture of each mask or list of points on its image.
-        geojson: Write outlines or points as GeoJSON.
+        geojson: Write outlines or points as GeoJSON. For instances that is always done.
+        geopackage: Write them as a GeoPackage, in the raster's own CRS.
+        simplify: How many pixels an outline may stray from the pixels' edges. By default 1 for instances, else 0.
+        min_area: The fewest pixels of an instance, or of a region that gets an outline.
+        square: Give outlines right angles wherever that fits, as for buildings.
+        diameter: That of the objects in pixels, or "auto". Each image is resized until they have the model's.
         overwrite: Replace the results of another model or input, and files that `predict` did not write.
         verbose: Show a progress bar.
 
@@ -306,13 +351,16 @@ def predict(
         FailedImagesError: At the end, if some images could not be done. The others are written, and in its `results`.
     """
     metres = None if pixel_size is None else data.parse_pixel_size(pixel_size)
-    extras = list(compress(("probabilities", "overlay", "geojson"), (probabilities, overlay, geojson)))
-    flags = {"flips": flips, "patches": patches, "probabilities": probabilities, "overlay": overlay, "geojson": geojson}
-    for name, flag in (flags | {"overwrite": overwrite}).items():
+    outlining = Outlining(simplify, min_area, square)
+    wanted = {"probabilities": probabilities, "overlay": overlay, "geojson": geojson, "geopackage": geopackage}
+    for name, flag in (wanted | {"flips": flips, "patches": patches, "overwrite": overwrite}).items():
         require_type(name, flag, int | np.bool_ | None, "True or False")
-    if out is None and (overlay or geojson):
-        raise InputError("`overlay` and `geojson` are files. Pass `out` to say where they go.")
+    if out is None and (overlay or geojson or geopackage):
+        raise InputError("`overlay`, `geojson` and `geopackage` are files. Pass `out` to say where they go.")
+    wanted["geojson"] = geojson or (outlining != Outlining() and not geopackage)
+    extras = list(compress(wanted, wanted.values()))
     predictor = Predictor(model, tile, flips)
+    scale = as_diameter(diameter, predictor.task)
     if patches and predictor.task.dense:
         raise InputError(f"Only a classifier maps patches, and this model is for {predictor.task.name}.")
     description = predictor.task.description
@@ -323,7 +371,8 @@ def predict(
 
     folder = None
     if out is not None:
-        settings = job_settings(fingerprint(predictor.network), reading, flips, patches)
+        shaping = f" {outlining} {scale}" if scale or outlining != Outlining() else ""
+        settings = job_settings(fingerprint(predictor.network) + shaping, reading, flips, patches)
         folder = Folder(as_path("out", out), settings, overwrite)
     listed = list_items(inputs, folder.holds_result if folder else lambda _: False, description)
     items = list(dict.fromkeys(listed))
@@ -331,7 +380,7 @@ def predict(
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
     bar = Progress(*columns, console=Console(stderr=True), transient=True, disable=not verbose, refresh_per_second=2)
     advance = partial(bar.advance, bar.add_task("predicting", total=len(items)))
-    job = PredictionJob(predictor, reading, extras, patches, folder, advance)
+    job = PredictionJob(predictor, reading, extras, patches, folder, advance, outlining, scale)
     with bar, small_block_cache():
         job.run(items)
     notes = [*assumptions(predictor.network), *sorted(predictor.warnings)]

@@ -143,8 +143,11 @@ class Predictor:
             require_count("tile", tile, most=2**20, least=16)
         self.network = as_network(model)
         self.task = TASKS[self.network.description.task](self.network.description)
-        if not self.task.dense and self.task.classes < 2:
-            raise InputError("Expected a classifier with a softmax over two or more classes. This one has one output.")
+        if self.task.classes < self.task.head.least and not self.task.dense:
+            raise InputError(
+                "Expected a classifier that ends in a softmax or a sigmoid. This one has one output, and neither. If "
+                'that is a measurement, use kc.models.adapt(model, task="regression").'
+            )
         self.channels = self.network.channels
         self.warnings: set[str] = set()
         self._tile = tile

@@ -23,6 +23,7 @@ from keras_condnets.inference.inputs import Inputs, list_items
 from keras_condnets.inference.predictor import BATCH_PIXELS, working_image
 from keras_condnets.inference.tracing import Tracer
 from keras_condnets.layers.feature_summary import FeatureSummary
+from keras_condnets.models.adapt import with_both_classes
 from keras_condnets.models.description import carriers
 from keras_condnets.models.features import carry_summary, feature_layers
 from keras_condnets.tasks import Task, task_of
@@ -81,7 +82,8 @@ def fit_novelty(
     require_count("seed", seed, 2**64, least=0)
     model = zoo.as_model(model)
     model = model if carriers(model) else models.adapt(model)
-    tracer, task, random = Tracer(model), task_of(model), np.random.default_rng(seed)
+    tracer, random = Tracer(with_both_classes(model)), np.random.default_rng(seed)
+    task = task_of(tracer.model)
     openers = _openers(images, tracer, random)
     sizes = []
     for opener in openers[:9]:

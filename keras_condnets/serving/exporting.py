@@ -15,7 +15,7 @@ import tensorflow as tf
 
 from keras_condnets import zoo
 from keras_condnets.errors import InputError, as_path, naming, require_count, require_type, unknown
-from keras_condnets.models.adapt import taking_pixels
+from keras_condnets.models.adapt import taking_pixels, with_both_classes
 from keras_condnets.models.graph import in_float32
 from keras_condnets.models.portable import portable
 from keras_condnets.serving import saved_model
@@ -97,7 +97,7 @@ def export(
     _check_folder(folder, chosen)
     source = None if isinstance(model, keras.Model) else zoo.locate(model)
     card = zoo.card(source) if source and source.is_dir() else None
-    network = zoo.as_model(source or model)
+    network = with_both_classes(zoo.as_model(source or model))
     manifest = _manifest(network, max_pixels)
 
     with tempfile.TemporaryDirectory() as scratch:

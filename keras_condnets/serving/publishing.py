@@ -17,6 +17,7 @@ from keras_condnets.errors import InputError, as_path, require_type, unknown
 from keras_condnets.layers import Description
 from keras_condnets.layers.described import SEEN
 from keras_condnets.storage import refuse_to_overwrite, sha256, staged, write_json, write_text
+from keras_condnets.tasks import metrics
 from keras_condnets.training import Recipe
 from keras_condnets.types import PathLike
 from keras_condnets.zoo.cards import CARD, FORMAT, MODEL, RECIPE, About, Card, TwinRecord, verified_model
@@ -168,7 +169,7 @@ def render_card(name: str, description: Description, channels: int, card: Card |
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    environment.filters["percent"] = lambda fraction: "n/a" if fraction is None else f"{100 * fraction:.1f}"
+    environment.filters["percent"] = lambda score, metric="": "n/a" if score is None else metrics.shown(score, metric)
     template = environment.from_string(files(__package__).joinpath("model_card.md").read_text(encoding="utf-8"))
     return template.render(name=name, model=description, channels=channels, card=card)
 

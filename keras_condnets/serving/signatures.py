@@ -55,7 +55,17 @@ def _points(task: Task, heat: Tensor, size: GraphSize) -> Reply:
     return Reply({"points": points, "count": tf.shape(points)[0]}, {"probabilities": resized(heat, size)})
 
 
-REPLIES: dict[str, Callable[[Task, Tensor, GraphSize], Reply]] = {"label": _label, "mask": _mask, "points": _points}
+def _values(task: Task, values: Tensor, size: GraphSize) -> Reply:
+    return Reply({"values": tf.cast(task.decide(values), "float32"), "probabilities": values}, {})
+
+
+REPLIES: dict[str, Callable[[Task, Tensor, GraphSize], Reply]] = {
+    "label": _label,
+    "mask": _mask,
+    "points": _points,
+    "instances": _mask,
+    "values": _values,
+}
 """By `Task.output`: the reply for one image of a given size, from its probabilities at working scale."""
 
 

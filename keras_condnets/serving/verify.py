@@ -13,7 +13,7 @@ import tensorflow as tf
 from keras_condnets.errors import InputError
 from keras_condnets.models.description import describe
 from keras_condnets.models.graph import all_layers
-from keras_condnets.tasks.task import require_probabilities
+from keras_condnets.tasks import task_of
 from keras_condnets.types import Array, Tensor
 
 SIDE = 64
@@ -63,7 +63,7 @@ def compare_traced(model: keras.Model, inputs: Array) -> None:
 
 
 def check_last_layer(model: keras.Model, output: Array) -> None:
-    require_probabilities(output[0], f"Cannot export {model.name}: its last layer, {model.layers[-1].name!r},")
+    task_of(model).check(output[0], f"Cannot export {model.name}: its last layer, {model.layers[-1].name!r},")
 
 
 @contextmanager

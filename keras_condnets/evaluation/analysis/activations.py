@@ -140,7 +140,7 @@ def _chosen_patches(task: Task, dataset: Dataset, side: int | None, limit: int, 
 
 def _patches(task: Task, dataset: Dataset, corners: Array, side: int | None) -> Iterator[Array]:
     for row, places in groupby(corners.tolist(), lambda corner: corner[0]):
-        with dataset.with_sensors(task.description.sensors).open(row) as source:
+        with dataset.read_as(task.description).open(row) as source:
             image = fill_nodata(working_image(task, source)).astype(np.float32)
         for _, top, left in places:
             yield image[top:, left:][:side, :side]
