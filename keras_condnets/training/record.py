@@ -13,7 +13,7 @@ import tensorflow as tf
 import keras_condnets
 from keras_condnets.data.leakage import HAS_VALIDATION, earlier_uses, tagged
 from keras_condnets.evaluation.scoring import dataset_stats, scores_by_domain
-from keras_condnets.inference import Predictor
+from keras_condnets.inference import Predictor, fit_novelty
 from keras_condnets.layers.described import SEEN
 from keras_condnets.models.description import add_seen_images, seen_images
 from keras_condnets.runtime import hardware_name
@@ -45,6 +45,7 @@ def write_record(folder: Path, name: str, model: keras.Model, plan: Plan, fit: F
     """Write the model, its recipe and its card. This is the first time that the test data reaches the model."""
     inherited = seen_images(model)
     record_images(model, plan)
+    fit_novelty(model, plan.splits.train, seed=plan.recipe.seed)
     model.save(folder / MODEL)
     write_array(folder / SEEN, seen := seen_images(model))
     took = f"Took {fit.seconds / 60:.1f} minutes on {hardware_name()}."
