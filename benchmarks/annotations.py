@@ -43,7 +43,7 @@ def ours(path, images, size, georeference=None):
     listing = Listing("", pd.DataFrame({"image": images, "mask": path.name}), Problems(""), path.parent)
     annotations = Annotations(listing, DataOptions(), "mask")
     for position in range(len(images)):
-        annotations.place("mask", position, size, georeference).draw(size)
+        annotations.place("mask", position, size, georeference, None).draw(size)
 
 
 def coco(path, scale, runs=False):

@@ -112,6 +112,7 @@ class Problems(Findings):
     def check(self) -> None:
         """Raise one `InputError` that lists the problems, if there are any."""
         if total := self._counts.total():
+            self.warn()  # What is left out may be the cause.
             heading = f"{self.source} has {total:,} problem{'s' if total > 1 else ''}."
             raise InputError("\n\n".join([heading, *self.paragraphs()]))
 

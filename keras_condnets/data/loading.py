@@ -18,7 +18,7 @@ from keras_condnets.data.listing import WINDOW, Listing, Problems, target_role, 
 from keras_condnets.data.options import DataOptions
 from keras_condnets.data.readers.arrays import list_archives, list_arrays
 from keras_condnets.data.readers.coco import find_coco_files, is_coco, list_coco
-from keras_condnets.data.readers.companions import TABLE_SUFFIXES
+from keras_condnets.data.readers.companions import TABLE_SUFFIXES, with_images_found
 from keras_condnets.data.readers.folder import has_mask_images, list_folder
 from keras_condnets.data.readers.manifest import MANIFEST_SUFFIXES, is_manifest, list_manifest
 from keras_condnets.data.readers.public import list_published
@@ -68,7 +68,7 @@ def load(
     ('normal', 'tumour')
     """
     class_names = None if class_names is None else as_class_names(class_names)
-    listing, options = _listing(source, options, labelled=True)
+    listing, options = _listing(source, options, class_names, labelled=True)
     listing = with_joined_columns(listing, options, class_names)
     task = _task(listing, options)
     if options.crop and TASKS[task].dense:
@@ -100,7 +100,7 @@ def load_unlabelled(
     source: PathLike | Listing, options: DataOptions | None = None, *, channels: int | None = None
 ) -> Dataset:
     """Read and check images without targets: one file, every image under a folder, or any source of `load`."""
-    listing, options = _listing(source, options, labelled=False)
+    listing, options = _listing(source, options, None, labelled=False)
     survey = survey_volumes if lists_volumes(listing) else survey_images
     if survey is survey_images and (options.window or (options.task and TASKS[options.task].dense)):
         listing = cut_large_images(listing, options, None, "")
@@ -132,10 +132,16 @@ def from_arrays(
     return load(listing, options, class_names=class_names, channels=channels)
 
 
-def _listing(source: PathLike | Listing, options: DataOptions | None, *, labelled: bool) -> tuple[Listing, DataOptions]:
+def _listing(
+    source: PathLike | Listing, options: DataOptions | None, class_names: Sequence[str] | None, *, labelled: bool
+) -> tuple[Listing, DataOptions]:
     require_type("options", options := options or DataOptions(), DataOptions, "`DataOptions`")
     listing = source if isinstance(source, Listing) else _list(as_path("source", source), options, labelled=labelled)
-    if implied := {key: value for key, value in listing.implied.items() if not getattr(options, key)}:
+    implied = {key: value for key, value in listing.implied.items() if not getattr(options, key)}
+    for key in implied.keys() & {"classes", "mask_values"}:
+        if class_names and set(class_names[1:]).isdisjoint(implied[key]):  # The model knows them only by number.
+            del implied[key]
+    if implied:
         with naming(listing.root):
             options = DataOptions.model_validate(options.model_dump(include=set(DataOptions.model_fields)) | implied)
     return tidy(listing, options), options
@@ -167,7 +173,7 @@ def _list(path: Path, options: DataOptions, *, labelled: bool) -> Listing:
         if len(tables) > 1:
             raise InputError(f"{path} holds several manifests. Name one: {', '.join(map(str, tables))}.")
         if tables:
-            return list_manifest(tables[0], options)
+            return with_images_found(list_manifest(tables[0], options))
         if published := list_published(path, options, labelled=labelled):
             return published
         if labelled and not options.columns.keys() & {"image", "mask", "points", "instances"}:

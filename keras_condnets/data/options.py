@@ -68,7 +68,7 @@ class DataOptions(BaseModel):
     ignore: _MaskValue | tuple[_MaskValue, ...] | None = None
     class_field: str | None = None
     layer: str | None = None
-    regions: Annotated[tuple[str, ...], BeforeValidator(_listed)] = ()
+    regions: Annotated[tuple[str, ...], BeforeValidator(_listed)] | None = None
     outside: Literal["ignore", "background"] | None = None
     window: Annotated[int, Field(ge=32, le=8192)] | None = None
     skip_unusable: bool = False

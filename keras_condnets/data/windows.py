@@ -1,9 +1,9 @@
 """Listing a slide or a large raster as many examples, one for each window, so that it is never in memory whole."""
 
 import math
-from contextlib import suppress
 from dataclasses import replace
 from itertools import pairwise, product
+from typing import NamedTuple
 
 import numpy as np
 import shapely
@@ -12,7 +12,7 @@ from keras_condnets.data.files import suffix_of
 from keras_condnets.data.images.geo import Georeference
 from keras_condnets.data.images.part import Part
 from keras_condnets.data.images.raster import JPEG_2000
-from keras_condnets.data.images.regions import Window, area, window_of
+from keras_condnets.data.images.regions import Window, area, whole, window_of
 from keras_condnets.data.images.slide import SLIDE
 from keras_condnets.data.images.source import open_image
 from keras_condnets.data.images.tiff import TIFF
@@ -32,6 +32,11 @@ _ALIGNMENT = 64  # Windows start on whole pixels of a pyramid's levels.
 _READ_BY_WINDOW = (*TIFF.suffixes, *SLIDE.suffixes, *JPEG_2000.suffixes, ".vrt")
 
 
+class _Cut(NamedTuple):
+    parts: list[Part]
+    is_map: bool
+
+
 def cut_large_images(listing: Listing, options: DataOptions, role: str | None, target: str) -> Listing:
     """With a row for each window that has an annotated part. `role` is the column of targets, if there are any."""
     table = listing.table
@@ -39,41 +44,39 @@ def cut_large_images(listing: Listing, options: DataOptions, role: str | None, t
         return listing
     # Whatever is wrong with a file is reported when its examples are read.
     annotations = Annotations(replace(listing, problems=Problems("")), options, target, keep=True)
-    cuts: dict[int, tuple[Size, list[Window], bool]] = {}
-    candidates = table["image"].str.lower().str.endswith(_READ_BY_WINDOW) | bool(options.window)
     is_alone = len(table) == 1 and role and suffix_of(table[role].iloc[0]) in ANNOTATION_SUFFIXES
+    large, side, cuts = LARGE_ALONE if is_alone else LARGE, options.window, dict[int, _Cut]()
+    candidates = table["image"].str.lower().str.endswith(_READ_BY_WINDOW) | bool(side)
     for position in np.flatnonzero(candidates).tolist():
-        name, row = table["image"].iloc[position], table.index[position]
-        with suppress(InputError):
+        name = table["image"].iloc[position]
+        try:
             with open_image(listing.path(name)) as image:
-                size, georeference = image.size, image.georeference
-            if max(size) > options.window if options.window else math.prod(size) > (LARGE_ALONE if is_alone else LARGE):
-                outlines = _annotated(annotations, listing, role, position, size, georeference)
-                cuts[row] = size, _windows(size, outlines, options.window), bool(georeference)
-    for row, (_, windows, _) in cuts.items():
+                size, georeference, origin = image.size, image.georeference, image.stored.origin
+        except InputError:
+            continue
+        if not any(origin) and (max(size) <= side if side else math.prod(size) <= large):
+            continue
+        entire = Part(whole(size), size, {}, origin)
+        windows = _windows(size, _annotated(annotations, listing, role, position, entire, georeference), side)
         if (pixels := sum(map(area, windows))) > MOST_PIXELS:
             advice = "Outline the annotated `regions`, or save it at a coarser scale"
-            raise InputError(f"{table['image'][row]}: {pixels:,} pixels are too many, over {MOST_PIXELS:,}. {advice}.")
+            raise InputError(f"{name}: {pixels:,} pixels are too many, over {MOST_PIXELS:,}. {advice}.")
+        cuts[table.index[position]] = _Cut([entire._replace(window=window) for window in windows], bool(georeference))
     return _with_windows(listing, cuts) if cuts else listing
 
 
 def _annotated(
-    annotations: Annotations,
-    listing: Listing,
-    role: str | None,
-    position: int,
-    size: Size,
-    georeference: Georeference | None,
+    annotations: Annotations, listing: Listing, role: str | None, position: int, image: Part, place: Georeference | None
 ) -> Array | None:
     """The outlines of what is annotated in an image, unless all of it is."""
     for column in (name for name in (role, "fov") if name and name in listing.table):
         if suffix_of(listing.table[column].iloc[position]) in ANNOTATION_SUFFIXES:
-            with suppress(InputError):
-                placed = annotations.place(column, position, size, georeference)
-                if column == "fov" or placed.annotated is not None:
-                    return (placed.objects if placed.annotated is None else placed.annotated).geometries
-                continue
-            return np.empty(0, object)  # One window is enough to report the error.
+            try:
+                placed = annotations.place(column, position, image.size, place, image)
+            except InputError:
+                return np.empty(0, object)  # One window is enough to report it.
+            if (outlines := placed.objects if column == "fov" else placed.annotated) is not None:
+                return outlines.geometries
     return None
 
 
@@ -90,20 +93,17 @@ def _windows(size: Size, outlines: Array | None, side: int | None) -> list[Windo
     return [windows[i] for i in np.unique(shapely.STRtree(boxes).query(outlines, "intersects")[1])] or windows[:1]
 
 
-def _with_windows(listing: Listing, cuts: dict[int, tuple[Size, list[Window], bool]]) -> Listing:
+def _with_windows(listing: Listing, cuts: dict[int, _Cut]) -> Listing:
     table = listing.table
-    table = table.loc[table.index.repeat([len(cuts[row][1]) if row in cuts else 1 for row in table.index])]
+    parts = [part for cut in cuts.values() for part in cut.parts]
+    table = table.loc[table.index.repeat([len(cuts[row].parts) if row in cuts else 1 for row in table.index])]
     rows, is_cut = table.index.to_numpy(), table.index.isin(cuts)
     numbers = np.where(is_cut, rows.max() + 1 + np.arange(len(rows)), rows)
     listing.problems.aliases.update(zip(numbers[is_cut].tolist(), rows[is_cut].tolist(), strict=True))
-    parts = []
-    for size, windows, _ in (cuts[row] for row in dict.fromkeys(rows[is_cut].tolist())):
-        memo: dict[object, object] = {}
-        parts += [Part(window, size, memo) for window in windows]
     table = table.set_axis(numbers).assign(**{WINDOW: ""})
-    table.loc[is_cut, WINDOW] = [f"x {x.start}:{x.stop}, y {y.start}:{y.stop}" for (y, x), _, _ in parts]
+    table.loc[is_cut, WINDOW] = [f"x {x.start}:{x.stop}, y {y.start}:{y.stop}" for (y, x), *_ in parts]
     # The windows of a map are tied by touching, so that a corner of it can be cut off for validation.
-    if (unmapped := np.array([row in cuts and not cuts[row][2] for row in rows])).any():
+    if (unmapped := np.array([row in cuts and not cuts[row].is_map for row in rows])).any():
         known = table.get("source_image", "")
         table["source_image"] = np.where(unmapped & (known == ""), table["image"], known)
     return replace(listing, table=table, parts=dict(zip(numbers[is_cut].tolist(), parts, strict=True)))

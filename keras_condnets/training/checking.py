@@ -123,7 +123,7 @@ def _describe(found: Check, dataset: Dataset, task: Task, splits: Splits | None)
     table, rows = dataset.table, _sample(dataset, SAMPLED)
     found.name, found.task, found.examples = dataset.name, dataset.task, len(dataset)
     found.groups = table["group"][table["group"] != ""].nunique()
-    found.choices = [*dict.fromkeys([*dataset.notes(), *found.choices])]
+    found.choices = found.choices or dataset.notes()
     found.images = f"{_span(table['width'])} px wide, {_span(table['height'])} px high, {dataset.channels} channel(s)"
     found.scale, found.brightness = _scale(table["pixel_size"], task.description), _brightness(dataset, rows)
 
@@ -170,7 +170,7 @@ def _panel(dataset: Dataset, task: Task, row: int) -> tuple[Image.Image, str]:
     """An example with its label, striped where it counts for nothing."""
     target, title = dataset.target(row), dataset.table["name"][row]
     with dataset.open(row) as image:
-        pixels, valid = image.read(), image.valid()
+        pixels, valid = dataset.image(row), image.valid()  # Of a volume, one slice without its neighbours.
     picture = overlay(pixels, target, task, PANEL)
     if not task.dense:
         label = dataset.class_names[target] if task.target == "label" else np.round(target, 3).tolist()

@@ -194,7 +194,8 @@ def test_annotations_beside_their_images_pair_by_name(tmp_path, save, noise):
     with pytest.warns(data.DataWarning, match="settings.json"):
         assert [data.load(tmp_path).target(i).sum() for i in range(2)] == [4, 9]
     assert [len(data.load(tmp_path / name)) for name in ("a.json", "b.png")] == [1, 1]
-    save("c.png", noise())
+    save("c.png", np.eye(12, 16, dtype=bool))
+    assert data.load(tmp_path / "a.png", data.DataOptions(columns={"mask": "c.png"})).target(0).sum() == 12
     with pytest.raises(InputError, match=r"(?s)without an annotation file.*c\.png"):
         data.load(tmp_path)
 

@@ -87,6 +87,11 @@ def test_a_crowd_is_its_class_but_no_object_unless_cvat_painted_it(one_image):
     assert len(one_image(SQUARE, crowd | {"attributes": {"occluded": False}}, task="detection").target(0)) == 2
 
 
+def test_overlapping_objects_keep_their_numbers(one_image):
+    numbers = one_image({"segmentation": [[0, 0, 20, 0, 20, 20, 0, 20]]}, SQUARE, task="instances").target(0)
+    assert np.bincount(numbers.ravel())[1:].tolist() == [400 - 64, 64]
+
+
 def test_boxes_are_for_detection(one_image):
     box = {"segmentation": [], "bbox": [2, 4, 8, 8]}
     dataset = one_image(box)

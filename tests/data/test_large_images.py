@@ -12,6 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from keras_condnets import data
 from keras_condnets.data import DataOptions
+from keras_condnets.data.images.stored import StoredImage
 from keras_condnets.errors import InputError
 from tests.files import pair
 
@@ -81,6 +82,18 @@ def test_of_a_huge_slide_only_the_annotated_regions_are_read(tmp_path, save, noi
     images = np.concatenate([dataset.image(i).ravel() for i in range(len(dataset))])
     assert ((targets == 1).sum(), (targets != 255).sum()) == (100**2, 1000**2)
     assert images[targets == 1].sum() == pixels[0, 500:600, 500:600].sum()
+
+
+def test_qupath_counts_from_the_corner_of_the_scanned_area(monkeypatch, save, save_raster, noise):
+    monkeypatch.setattr(StoredImage, "origin", (30, 10))
+    image, shapes = save_raster("a.tif", noise((64, 64, 3))), [box(0, 0, 4, objectType="cell")]
+    assert np.argwhere(pair(image, save("a.geojson", json.dumps(shapes))).target(0))[0].tolist() == [30, 10]
+    assert np.argwhere(pair(image, save("a.geojson", json.dumps([box(0, 0, 4)]))).target(0))[0].tolist() == [0, 0]
+
+
+def test_an_image_that_may_be_annotated_only_in_part_is_pointed_out(save, save_raster, noise):
+    with pytest.warns(data.DataWarning, match=r"(?s)count as background.*15 of 16"):
+        pair(save_raster("a.tif", noise((128, 128, 3))), save("a.geojson", json.dumps([box(2, 2, 9)])), window=32)
 
 
 def test_an_absurd_size_is_refused_before_any_window_is_read(tmp_path, save):

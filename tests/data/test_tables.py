@@ -65,6 +65,15 @@ def test_a_table_beside_class_folders_gives_the_patients(tmp_path, save, spell):
         data.load(tmp_path)
 
 
+def test_a_manifest_in_its_folder_may_give_bare_names(tmp_path, save, noise):
+    save("about.csv", "file,label,patient\nx_007,b,1\ny_010.png,a,2\n")
+    dataset = data.load(tmp_path)
+    assert (dataset.table.name.tolist(), dataset.labels.tolist()) == (["cat/x_007.png", "dog/y_010.png"], [1, 0])
+    save("dog/x_007.png", noise())
+    with pytest.raises(InputError, match="row 2: x_007"):
+        data.load(tmp_path)
+
+
 def test_a_table_of_patients_that_cannot_be_joined_stops_the_reading(tmp_path, save):
     save("patients.csv", "patient,age\nx,50\ny,60\n")
     with pytest.raises(InputError, match=r"(?s)group_pattern.*patients\.csv"):
@@ -93,3 +102,4 @@ def test_the_decathlons_layout_gives_its_class_names(tmp_path, save, noise):
     with pytest.warns(data.DataWarning, match="case_3"):
         dataset = data.load(tmp_path / "task")
     assert (len(dataset), dataset.class_names) == (2, ("background", "liver", "tumour"))
+    assert data.load(tmp_path / "task", class_names=["0", "1", "2"]).target(0).max() == 2

@@ -16,6 +16,8 @@ class Part(NamedTuple):
     window: Window
     size: Size
     memo: dict[object, Any]
+    origin: Size = (0, 0)
+    """That of the image, as in `StoredImage`."""
 
     @property
     def corner(self) -> tuple[int, int]:

@@ -1,15 +1,18 @@
 """What else a data folder holds: tables about its images, images in formats that are not read, and other files."""
 
+import os
 import re
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path, PurePosixPath
 
 import pandas as pd
 
-from keras_condnets.data.columns import ROLES, assign_roles, candidates, text_key, with_unit
-from keras_condnets.data.files import is_hidden, stem_of, suffix_of, tails
-from keras_condnets.data.listing import Problems
+from keras_condnets.data.columns import ROLES, assign_roles, candidates, per_value, text_key, with_unit
+from keras_condnets.data.files import is_hidden, relative_names, stem_of, suffix_of, tails
+from keras_condnets.data.images.source import find_images
+from keras_condnets.data.listing import Listing, Problems
 from keras_condnets.data.options import DataOptions
 from keras_condnets.data.readers.manifest import header_score, read_table
 from keras_condnets.errors import InputError, naming
@@ -73,6 +76,18 @@ def with_companions(
         problems.add_all(kind, bare, str)
     filled = {role: with_unit(name, given[name].fillna("")) for role, name in roles.items()}
     return table.join(given.drop(columns=[*ROLES, *table.columns], errors="ignore").fillna("")).assign(**filled)
+
+
+def with_images_found(listing: Listing) -> Listing:
+    """If a manifest gives only the names of its images, with the paths at which they lie under its folder."""
+    names = listing.table["image"]
+    if any(os.path.exists(listing.path(name)) for name in names.head(100) if name):  # noqa: PTH110 (it cannot raise)
+        return listing
+    paths: dict[str, str | None] = {}
+    for path in relative_names(find_images(listing.root), listing.root):
+        paths |= {key: None if key in paths else path for key in _keys(path)}
+    found = per_value(names, lambda name: next((paths[key] for key in tails(name) if key in paths), None) or name)
+    return replace(listing, table=listing.table.assign(image=found))
 
 
 def _keys(name: str) -> list[str]:

@@ -10,7 +10,9 @@ from pathlib import Path, PurePosixPath
 import pandas as pd
 
 from keras_condnets.data.columns import SPLITS, column_key, text_key
-from keras_condnets.data.files import find_files, relative_names, stem_of, suffix_of
+from keras_condnets.data.files import find_files, is_hidden, relative_names, stem_of, suffix_of
+from keras_condnets.data.images.nifti import is_nifti
+from keras_condnets.data.images.series import is_dicom
 from keras_condnets.data.images.source import IMAGE_SUFFIXES, open_image
 from keras_condnets.data.listing import Listing, Problems
 from keras_condnets.data.options import DataOptions
@@ -20,7 +22,7 @@ from keras_condnets.errors import InputError, naming, unknown
 from keras_condnets.tasks import TASKS
 
 _Row = dict[str, str]
-_TARGET_SUFFIXES = {*IMAGE_SUFFIXES, *ANNOTATION_SUFFIXES, ".csv"}
+_SHAPE_SUFFIXES = {*ANNOTATION_SUFFIXES, ".csv"}
 _SIDECARS = (".aux.xml", ".shp.xml")
 _MASK_WORD = r"masks?|labels?|gt|ground_?truth|annotations?|seg(mentations?)?|manual\d?"
 _FOLDER_NAMES = {
@@ -41,15 +43,20 @@ def list_folder(root: Path, options: DataOptions, only: str | None = None) -> Li
 
     `only` names an image or an annotation file in it. The dataset is then that file and what goes with it.
     """
-    everything = [PurePosixPath(name) for name in relative_names(find_files(root), root)]
-    files = [x for x in everything if suffix_of(x) in _TARGET_SUFFIXES and not x.name.lower().endswith(_SIDECARS)]
-    images = [file for file in files if suffix_of(file) in IMAGE_SUFFIXES]
+    beside = sorted(file for file in root.iterdir() if file.is_file() and not is_hidden(file.name)) if only else []
+    paths = beside if any(suffix_of(file) in IMAGE_SUFFIXES for file in beside) else find_files(root)
+    everything = [PurePosixPath(name) for name in relative_names(paths, root)]
+    files = [x for x in everything if _is_image(root, x) or _holds_shapes(x)]
+    if any(is_nifti(file.name) for file in files):  # Beside masks that are volumes, a folder of slices is one image.
+        files = [*dict.fromkeys(x.parent if len(x.parts) > 2 and is_dicom(root / x) else x for x in files)]
+    images = [file for file in files if not _holds_shapes(file)]
     problems = Problems(str(root / (only or "")), skip_unusable=options.skip_unusable)
     if not images:
         with_companions(pd.DataFrame({"image": []}), root, everything, DataOptions(), problems)
         problems.check()
         raise InputError(f"{root} holds no images, manifest or .npz file.")
-    layers = {role: name for role, name in options.columns.items() if suffix_of(name) in ANNOTATION_SUFFIXES}
+    suffixes = _SHAPE_SUFFIXES | IMAGE_SUFFIXES if only else ANNOTATION_SUFFIXES
+    layers = {role: name for role, name in options.columns.items() if suffix_of(name) in suffixes}
     if only:
         rows = _going_with(root, PurePosixPath(only), images, files, layers)
     elif layers:
@@ -59,9 +66,8 @@ def list_folder(root: Path, options: DataOptions, only: str | None = None) -> Li
     elif suffix := options.mask_suffix or _mask_suffix(images):
         rows = _side_by_side(images, suffix, problems)
     else:
-        rows = (
-            [] if options.task and not TASKS[options.task].dense else _beside_annotations(root, images, files, problems)
-        )
+        is_dense = not options.task or TASKS[options.task].dense
+        rows = _beside_annotations(root, images, files, problems) if is_dense else []
         rows = rows or _in_class_folders(images, problems)
     if not rows:
         problems.check()
@@ -74,6 +80,16 @@ def list_folder(root: Path, options: DataOptions, only: str | None = None) -> Li
     return Listing(name, table, problems, root.absolute(), implied=_stated_classes(root / "dataset.json", options))
 
 
+def _is_image(root: Path, file: PurePosixPath) -> bool:
+    """Scanners often name DICOM files by a number alone."""
+    suffix = suffix_of(file)
+    return suffix in IMAGE_SUFFIXES or (not suffix[1:].isalpha() and is_dicom(root / file))
+
+
+def _holds_shapes(file: PurePosixPath) -> bool:
+    return suffix_of(file) in _SHAPE_SUFFIXES and not file.name.lower().endswith(_SIDECARS)
+
+
 def has_mask_images(root: Path) -> bool:
     """Whether a folder of masks lies in `root`. They come before any annotation file that they were drawn from."""
     folders = (folder for folder in root.iterdir() if _FOLDER_NAMES["mask"].fullmatch(column_key(folder.name)))
@@ -82,7 +98,7 @@ def has_mask_images(root: Path) -> bool:
 
 def _stated_classes(path: Path, options: DataOptions) -> dict[str, list[str]]:
     """The Decathlon maps each index to its name there, and nnU-Net each name to its index."""
-    if path.is_file() and not options.mask_values:
+    if path.is_file() and not options.mask_values and options.task in (None, "segmentation"):
         with naming(path), suppress(LookupError, TypeError, AttributeError):
             labels = json.loads(path.read_bytes())["labels"]
             names = {str(a): b for pair in labels.items() for a, b in (pair, pair[::-1])}
@@ -140,7 +156,7 @@ def _going_with(
     if file in images:
         found = [] if layers else _annotations_of(root, [file], [x for x in files if len(x.parts) == 1]).get(file, [])
         if not layers and len(found) != 1:
-            raise InputError(f"{root / file} is one image. Name its annotation file with --column mask=FILE.")
+            raise InputError(f"{root / file} is one image. Name its mask or annotations with --column mask=FILE.")
         return [{"image": str(file)} | (layers or {"mask": str(found[0])})]
     owners = [image for image in _pair([x for x in images if len(x.parts) == 1], [file]) if image]
     owners = owners or (images if len(images) == 1 else [image for image in images if _is_map(root / image)])
@@ -252,7 +268,7 @@ def _in_sibling_folders(
             if part := re.fullmatch("(?:images|labels)(t[rs])", name.lower()):
                 split = [_DECATHLON[part[1]]]
             wanted = role != "mask" or text_key(stem_of(file)).endswith(text_key(options.mask_suffix or ""))
-            if wanted and (role != "image" or suffix_of(file) in IMAGE_SUFFIXES):
+            if wanted and (role != "image" or not _holds_shapes(file)):
                 groups[(*file.parts[:level], *split, *file.parts[level + 1 : -1])][role].append(file)
 
     if _holds_instances(groups):

@@ -173,7 +173,7 @@ def _with_decimal_points(column: pd.Series, delimiter: str) -> pd.Series:
     return column
 
 
-def _is_template(name: str) -> bool:
+def is_template(name: str) -> bool:
     """Whether it builds a cell from other columns, or names one annotation file for all rows."""
     return bool(_FIELD.search(name)) or suffix_of(name) in ANNOTATION_SUFFIXES
 
@@ -190,7 +190,7 @@ def _filled(template: str, table: pd.DataFrame) -> pd.Series:
 
 def _roles_among(names: list[str], options: DataOptions) -> set[str]:
     needs = {
-        role: [field for field, _ in _FIELD.findall(name)] if _is_template(name) else [name]
+        role: [field for field, _ in _FIELD.findall(name)] if is_template(name) else [name]
         for role, name in options.columns.items()
         if name
     }
@@ -215,7 +215,7 @@ def list_manifest(path: Path, options: DataOptions) -> Listing:
     problems = Problems(str(path), "row")
     with naming(path):
         table = read_table(path, header_score(options), problems)
-        built = {role: _filled(name, table) for role, name in options.columns.items() if _is_template(name)}
+        built = {role: _filled(name, table) for role, name in options.columns.items() if is_template(name)}
         table = table.assign(**built)
         roles = assign_roles(list(table), options.columns | {role: role for role in built})
         if "image" not in roles:

@@ -2,7 +2,7 @@
 
 import json
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from threading import Lock
 from typing import Any, NamedTuple
@@ -13,6 +13,7 @@ import shapely
 from keras_condnets.data.columns import text_key
 from keras_condnets.data.files import suffix_of
 from keras_condnets.data.images.geo import Georeference
+from keras_condnets.data.images.part import Part
 from keras_condnets.data.listing import Listing
 from keras_condnets.data.options import DataOptions
 from keras_condnets.data.targets.coco import Coco
@@ -127,6 +128,8 @@ class _Tally:
     landed: Array
     drawn: Array
     shown: Array
+    are_empty: dict[int, bool] = field(default_factory=dict)
+    """For each tile or window that counts all over, whether it has no shape."""
     is_tiled: bool = False
     """Whether the file may describe more than any one example shows."""
 
@@ -147,9 +150,10 @@ class Annotations:
         self.partial: set[int] = set()
         """The positions of the examples placed so far that are not annotated all over."""
 
-    def place(self, role: str, position: int, size: Size, georeference: Georeference | None) -> Placed:
+    def place(
+        self, role: str, position: int, size: Size, georeference: Georeference | None, part: Part | None
+    ) -> Placed:
         """The shapes of the file that an example has in the column `role`."""
-        part = self._listing.part_at(position)
         with self._lock:
             shapes, bounded, tally = self._read(role, position)
         tally.is_tiled = bool(part or (georeference and shapes.space != "pixels"))
@@ -160,11 +164,14 @@ class Annotations:
                     f"{self._column('image')[0][position]} is {actual[1]} x {actual[0]}. Was that resized or turned?"
                 )
             if all(size):
-                shapes, near = shapes.on(size, georeference, part.corner if part else (0, 0))
+                (x, y), (top, left) = (part.corner, part.origin) if part else ((0, 0), (0, 0))
+                shapes, near = shapes.on(size, georeference, (x - left, y - top) if shapes.from_qupath else (x, y))
             else:  # The image cannot be read, and its shapes are not to blame.
                 shapes, tally.landed[:] = shapes[near := np.arange(0)], True
         tally.landed[near] = True
         objects, regions, ignored = (shapes.roles == kind for kind in (Role.OBJECT, Role.REGION, Role.IGNORED))
+        if tally.is_tiled and not bounded and role != "fov":
+            tally.are_empty[position] = not objects.any()
         if bounded or ignored.any():
             self.partial.add(position)
         annotated = shapes[regions if tally.has_regions else objects] if bounded else None
@@ -216,7 +223,7 @@ class Annotations:
             return np.isin(keys, [text_key(str(name)) for name in names])
 
         roles[named(*_IGNORED_NAMES, *options.ignored) | ((roles == Role.CROWD) & as_objects)] = Role.IGNORED
-        roles[named(*_REGION_NAMES, *options.regions)] = Role.REGION
+        roles[named(*_REGION_NAMES, *(options.regions or ()))] = Role.REGION
         is_mark = (roles == Role.CELL) | (dimensions == 0)
         if (drawn := (roles == Role.DRAWING) & (dimensions == 2)).any():
             roles[_holders(shapes, drawn & (keys == ""), roles < Role.REGION)] = Role.REGION
@@ -274,6 +281,9 @@ class Annotations:
                     problems.add_unusable("Points that miss their image", [missed])
                 else:
                     problems.notes.add("Shapes that lie on no image", missed)
+            if (count := sum(tally.are_empty.values())) > max(1, len(tally.are_empty) / 2):
+                kind = "Tiles or windows without a shape, which count as background (or see `regions` and `outside`)"
+                problems.notes.add(kind, f"{tally.name}: {count:,} of {len(tally.are_empty):,}")
             if count := int((tally.drawn & ~tally.shown).sum()):
                 kind = "Shapes that get no pixel, being thinner than one or covered by others"
                 problems.notes.add(kind, f"{tally.name}: {count:,} of {len(tally.landed):,}")

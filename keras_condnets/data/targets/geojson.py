@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -92,4 +93,4 @@ def read_geojson(content: Any, chosen_field: str | None) -> Shapes:
     notes += [f"{empty:,} feature(s) have no geometry"] * bool(empty)
     if not named and not shapes.roles.any():
         notes += unused_fields({name: [table.get(name) for table in tables[:1000]] for name in fields})
-    return shapes
+    return replace(shapes, from_qupath=bool(shapes.roles.any()))

@@ -118,9 +118,8 @@ class MaskFiles:
     def shapes(self, position: int) -> Placed:
         assert self._listing.annotations, "`load` sets it"
         height, width = self._images.sizes[position].tolist()
-        return self._listing.annotations.place(
-            self._role, position, (height, width), self._images.georeferences[position]
-        )
+        georeference, part = self._images.georeferences[position], self._listing.part_at(position)
+        return self._listing.annotations.place(self._role, position, (height, width), georeference, part)
 
     def objects(self, position: int) -> tuple[Array, list[str]] | None:
         """If the file holds shapes: their `Placed.draw`, and the class of each object, or ""."""

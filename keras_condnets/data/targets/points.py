@@ -1,7 +1,7 @@
 """Targets for detection: the centre of each object, from a table, from GeoJSON or from instance masks."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import lru_cache
@@ -71,20 +71,18 @@ def _centres(objects: Array) -> Array:
     return np.column_stack([np.bincount(owners, axis)[areas > 0] / areas[areas > 0] for axis in (x, y)])
 
 
-def _objects(mask: Mask) -> Array:
+def _objects(mask: Mask, ignored: Collection[int | str] = ()) -> Array:
     """The mask with 0 for background and another number for each other value."""
-    return np.asarray(
-        np.array([(mark.value != 0 and not mark.nodata) * i for i, mark in enumerate(mask.marks, 1)])[mask.plane]
-    )
+    counts = [x.value != 0 and not (x.nodata or x.value in ignored or x.entry in ignored) for x in mask.marks]
+    return np.asarray((np.cumsum(counts) * counts)[mask.plane])
 
 
-def _from_instances(mask: Mask) -> Array:
+def _from_instances(mask: Mask, ignored: Collection[int | str]) -> Array:
     """Each value is an object. In a mask with only one, each connected blob is."""
     from scipy.ndimage import label
 
-    objects = _objects(mask)
-    binary = sum(mark.value != 0 and not mark.nodata for mark in mask.marks) == 1
-    return _centres(label(objects, np.ones((3, 3)))[0] if binary else objects)
+    objects = _objects(mask, ignored)
+    return _centres(label(objects, np.ones((3, 3)))[0] if objects.max() == 1 else objects)
 
 
 def read_points(listing: Listing, images: Images, options: DataOptions, class_names: Sequence[str] | None) -> Targets:
@@ -103,7 +101,7 @@ def read_points(listing: Listing, images: Images, options: DataOptions, class_na
             each = [_centres(_objects(files.read(position, file)) > 0) for file in find_images(path)]
             points = np.concatenate([np.empty((0, 2)), *each])
         else:
-            points = _from_instances(files.read(position))
+            points = _from_instances(files.read(position), options.ignored)
         points = np.asarray(points.clip(0, [width - 1, height - 1]), np.float32)
         unknown = unannotated(position)
         return points if unknown is None else points[~unknown[*np.rint(points[:, ::-1]).astype(int).T]]

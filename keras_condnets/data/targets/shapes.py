@@ -53,6 +53,7 @@ class Shapes:
     Attributes:
         space: What the coordinates are. "either" is the map for a georeferenced image, and pixels for any other.
         crs: That of map coordinates. None stands for the image's own.
+        from_qupath: Whether pixels count from the corner of the area that was scanned, and not of the whole slide.
         size: That of the image, if the file states it.
         centred: Whether a centre that is given in pixels counts from the middle of the first one, as points do.
         unusable: A message for each shape of the file that could not be read.
@@ -65,6 +66,7 @@ class Shapes:
     bitmaps: Array
     space: Literal["pixels", "map", "either"] = "pixels"
     crs: str | None = None
+    from_qupath: bool = False
     size: Size | None = None
     centred: bool = False
     unusable: Sequence[str] = ()
