@@ -20,7 +20,7 @@ from keras_condnets.data.listing import Listing, Problems
 from keras_condnets.data.loading import load
 from keras_condnets.data.options import DataOptions
 from keras_condnets.data.readers.arrays import list_arrays
-from keras_condnets.data.readers.manifest import list_manifest
+from keras_condnets.data.readers.manifest import is_template, list_manifest
 from keras_condnets.data.targets.labels import class_indices
 from keras_condnets.errors import InputError
 from keras_condnets.tasks import TASKS
@@ -51,6 +51,8 @@ class Columns:
         return cls(f"data-{_digest([cell for array in rasters for cell in _cells(array)]).hex()[:8]}", arrays)
 
     def listing(self, options: DataOptions) -> Listing:
+        if any(map(is_template, options.columns.values())):
+            return self._manifest(options)
         arrays, roles = dict(self.arrays), assign_roles(list(self.arrays), options.columns)
         files = {role for role, key in roles.items() if arrays[key].dtype.kind == "U"} & {"image", "mask", "points"}
         rasters = [key for key in roles.values() if arrays[key].ndim > 2]
