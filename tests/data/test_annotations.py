@@ -131,6 +131,14 @@ def test_classes_can_be_merged_ignored_and_named_as_regions(annotated):
         annotated(shapes, regions="frame")
 
 
+def test_spellings_of_a_class_or_a_number_and_encodings_of_the_file_read_alike(tmp_path, save, noise):
+    save("a.png", noise((32, 32)))
+    shapes = [square(0, 4, label="Tumor"), square("8", "12.0", label="tumor ")]
+    (tmp_path / "a.json").write_text(json.dumps(shapes), encoding="utf-16")
+    dataset = data.load(tmp_path)
+    assert (dataset.class_names, dataset.target(0).sum()) == (("background", "Tumor"), 32)
+
+
 def test_shapes_of_a_labelme_group_are_one_object(annotated):
     boxes = [([[0, 0], [4, 4]], 1), ([[8, 0], [12, 4]], 1), ([[20, 20], [24, 24]], None)]
     shapes = [{"label": "car", "shape_type": "rectangle", "points": box, "group_id": group} for box, group in boxes]

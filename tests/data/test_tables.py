@@ -6,6 +6,7 @@ import pytest
 from keras_condnets import data
 from keras_condnets.data import DataOptions
 from keras_condnets.errors import InputError
+from tests.scans import ball, ct_values, save_nifti, save_series
 
 pytestmark = pytest.mark.filterwarnings("ignore::keras_condnets.data.DataWarning")
 NAMES = ["cat/x_007", "cat/x_008", "dog/y_009", "dog/y_010"]
@@ -46,7 +47,7 @@ def test_what_is_no_workbook_is_called_that(save):
 
 
 def test_templates_build_any_role(save):
-    path = save("m.csv", "class,set,UID\ncat,x,7\ndog,y,10\n")
+    path = save("m.csv", "class,set,UID\ncat,x,7.0\ndog,y,10.0\n")
     table = data.load(path, DataOptions(columns={"image": "{class}/{set}_{uid:03d}.png", "group": "{set}-{uid}"})).table
     assert (table.name.tolist(), table.group.tolist()) == (["cat/x_007.png", "dog/y_010.png"], ["x-7", "y-10"])
     for template in ("{class}/{uuid}.png", "{uid.__class__}.png"):
@@ -91,6 +92,15 @@ def test_no_file_is_passed_over_in_silence(tmp_path, save):
         data.load(tmp_path)
     with pytest.warns(data.DataWarning, match=r"z\.czi"):
         assert len(data.load(tmp_path, DataOptions(skip_unusable=True))) == 4
+
+
+def test_a_folder_of_dicom_slices_pairs_with_its_nifti_mask(tmp_path):
+    for folder in ("scans/images", "scans/masks"):
+        (tmp_path / folder).mkdir(parents=True)
+    for name in ("p1", "p2"):
+        save_series(tmp_path / "scans/images" / name, save_nifti(tmp_path / "ct.nii", ct_values((10, 12, 6))))
+        save_nifti(tmp_path / f"scans/masks/{name}.nii.gz", ball((10, 12, 6))[1])
+    assert data.load(tmp_path / "scans").table["mask"].tolist() == ["masks/p1.nii.gz", "masks/p2.nii.gz"]
 
 
 def test_the_decathlons_layout_gives_its_class_names(tmp_path, save, noise):

@@ -15,7 +15,7 @@ from keras_condnets.data.images.source import IMAGE_SUFFIXES
 from keras_condnets.data.listing import Listing, Problems
 from keras_condnets.data.options import DataOptions
 from keras_condnets.data.readers.companions import with_tables
-from keras_condnets.data.targets.annotations import parse
+from keras_condnets.data.targets.annotations import parse, start_of
 from keras_condnets.data.targets.coco import Coco
 from keras_condnets.errors import InputError, naming
 
@@ -27,8 +27,7 @@ _MOST_FILES = 30  # More JSON files in one folder are one for each image.
 
 
 def is_coco(path: Path) -> bool:
-    with naming(path), path.open("rb") as file:
-        start = file.read(2**20)
+    start = start_of(path)
     return all(re.search(sign, start) for sign in _SIGNS)
 
 

@@ -99,7 +99,7 @@ def has_mask_images(root: Path) -> bool:
 def _stated_classes(path: Path, options: DataOptions) -> dict[str, list[str]]:
     """The Decathlon maps each index to its name there, and nnU-Net each name to its index."""
     if path.is_file() and not options.mask_values and options.task in (None, "segmentation"):
-        with naming(path), suppress(LookupError, TypeError, AttributeError):
+        with naming(path), suppress(LookupError, TypeError, AttributeError, ValueError):
             labels = json.loads(path.read_bytes())["labels"]
             names = {str(a): b for pair in labels.items() for a, b in (pair, pair[::-1])}
             return {"classes": [names[str(index)] for index in range(len(labels))]}
@@ -140,7 +140,7 @@ def _beside_annotations(
     if not annotated or (len(annotated) < len(images) / 2 and len({image.parent for image in images}) > 1):
         return []
     problems.add_unusable("Annotation files whose name fits no single image", paired.get(None, []), "rename them")
-    advice = "if they show no object, save an empty one"
+    advice = "if they show no object, save one without shapes"
     problems.add_unusable("Images without an annotation file", [x for x in images if x not in paired], advice)
     several = [f"{image}: {', '.join(map(str, paired[image]))}" for image in annotated if len(paired[image]) > 1]
     problems.add_all("Images with several annotation files (join them, or choose in a manifest)", several, str)

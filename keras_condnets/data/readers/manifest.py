@@ -184,6 +184,8 @@ def _filled(template: str, table: pd.DataFrame) -> pd.Series:
     result, lacking = pd.Series(pieces[0], table.index, str), False
     for name, width, text in zip(pieces[1::3], pieces[2::3], pieces[3::3], strict=True):
         column = table[find_column(name, table.columns)]
+        if column.str.fullmatch(r"(\d+\.0)?").all():  # What a table library makes of whole numbers beside gaps.
+            column = column.str.removesuffix(".0")
         result, lacking = result + column.str.zfill(int(width or 0)) + text, lacking | (column == "")
     return result.mask(pd.Series(lacking, table.index), "")
 

@@ -1,5 +1,6 @@
 """Pascal VOC folders, as the challenge, CVAT and labelme write them."""
 
+import re
 from pathlib import Path
 
 import pandas as pd
@@ -75,8 +76,9 @@ def _splits(folder: Path, problems: Problems) -> dict[str, str]:
 def _classes(root: Path) -> dict[str, object]:
     """CVAT gives each class's colour, and labelme lists the names of the indices."""
     if lines := _lines(path := root / "labelmap.txt"):
-        with naming(path):
-            fields = (line.split(":")[:2] for line in lines)
-            return {"mask_values": {name: "#" + bytes(map(int, colour.split(","))).hex() for name, colour in fields}}
+        fields = [re.match(r"([^:]+):\s*(\d+),\s*(\d+),\s*(\d+)", line) or line for line in lines]
+        if odd := [field for field in fields if isinstance(field, str)]:
+            raise InputError(f"{path}: Expected lines such as roof:250,50,83::. Received: {odd[0]!r:.80}")
+        return {"mask_values": {x[1]: "#" + "".join(f"{int(x[i]):02x}" for i in (2, 3, 4)) for x in fields}}
     names = [name.strip("_") for name in _lines(root / "class_names.txt")]
     return {"classes": names} if names else {}

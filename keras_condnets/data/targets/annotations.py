@@ -28,7 +28,7 @@ ANNOTATION_SUFFIXES = (".geojson", ".json", ".xml", *GIS_FORMATS)
 MAX_BYTES = 4 * 2**30
 """Of a text file, which is read whole."""
 _SIGNS = {
-    ".json": re.compile(rb'"(shapes|features|geometry|coordinates|annotations)"\s*:\s*[\[{]|^\W*\[\s*\]\s*$'),
+    ".json": re.compile(rb'"(shapes|features|geometry|coordinates|annotations)"\s*:\s*[\[{]|^\W*$'),
     ".xml": re.compile(rb"<(ASAP_)?annotations?[\s>]", re.IGNORECASE),
 }
 _REGION_NAMES, _IGNORED_NAMES = ("region*",), ("ignore*", "__ignore__")  # QuPath's and labelme's own.
@@ -39,8 +39,13 @@ def is_annotation(path: Path) -> bool:
     """Whether a file that lies among images holds shapes, and not a scanner's settings or the like."""
     if (suffix := path.suffix.lower()) not in _SIGNS:
         return suffix in ANNOTATION_SUFFIXES
+    return bool(_SIGNS[suffix].search(start_of(path)))
+
+
+def start_of(path: Path) -> bytes:
+    """Enough of a text file to tell its format by its keys, which without the zeros are the same in UTF-16."""
     with naming(path), path.open("rb") as file:
-        return bool(_SIGNS[suffix].search(file.read(2**20)))
+        return file.read(2**20).replace(b"\0", b"")
 
 
 def parse(path: Path, options: DataOptions) -> Shapes | Coco:

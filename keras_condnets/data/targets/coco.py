@@ -38,7 +38,7 @@ class Coco:
         self.orphans = [key for key in self._annotations if key not in ids]
         """The ids of images that have annotations, and that the file does not list."""
         self.has_outlines = not annotations or any(annotation.get("segmentation") for annotation in annotations)
-        self._has_crowds = not all(annotation.get("iscrowd") for annotation in annotations)
+        self._has_crowds = not all(map(_is_crowd, annotations))
 
     def entry(self, path: str) -> dict[str, Any]:
         """The listed image whose name has the most in common with the end of this path."""
@@ -61,7 +61,7 @@ class Coco:
         if (name := self._classes.get(category := str(annotation["category_id"]))) is None:
             raise InputError(f"Its category_id {category} is not among the categories.")
         # CVAT, which adds `attributes`, calls every painted mask a crowd. Some converters do so with all run lengths.
-        is_crowd = annotation.get("iscrowd") and self._has_crowds and "attributes" not in annotation
+        is_crowd = _is_crowd(annotation) and self._has_crowds and "attributes" not in annotation
         role, outline = Role.CROWD if is_crowd else Role.OBJECT, annotation.get("segmentation")
         if isinstance(outline, dict):
             return Shape.of_bitmap(*_from_run_lengths(outline, size), name, role)
@@ -74,17 +74,22 @@ class Coco:
         return Shape(parts[0] if len(parts) == 1 else shapely.multipolygons(parts), name, role)
 
 
+def _is_crowd(annotation: dict[str, Any]) -> bool:
+    return annotation.get("iscrowd") in (1, "1")
+
+
 def _from_run_lengths(runs: dict[str, Any], size: tuple[int, int]) -> tuple[Any, int, int]:
     """The bitmap within its bounds, and their left and top. pycocotools trusts its input, so that is vetted first."""
     from pycocotools import mask
 
-    (height, width), counts = runs["size"], runs["counts"]
+    (height, width), counts = map(int, runs["size"]), runs["counts"]
     if not (min(height, width) > 0 and height * width <= MAX_WHOLE_PIXELS) or (all(size) and (height, width) != size):
         raise InputError(f"Its run lengths are for {width} x {height} pixels, and its image has {size[1]} x {size[0]}.")
     if isinstance(counts, str):
         packed = {"size": [height, width], "counts": counts} if _PACKED_COUNTS.fullmatch(counts) else None
     else:
-        packed = mask.frPyObjects(runs, height, width) if sum(counts) == height * width and min(counts) >= 0 else None
+        listed = {"size": [height, width], "counts": (counts := [*map(int, counts)])}
+        packed = mask.frPyObjects(listed, height, width) if sum(counts) == height * width and min(counts) >= 0 else None
     if packed:
         decoded, (left, top, columns, rows) = mask.decode(packed), mask.toBbox(packed).astype(int).tolist()
         bitmap = decoded[top : top + rows, left : left + columns] > 0

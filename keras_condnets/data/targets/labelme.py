@@ -49,7 +49,7 @@ def read_labelme(content: dict[str, Any]) -> Shapes:
 
     single = Shapes.of_each(content["shapes"], read, "shape")
     joined = [Shape(shapely.MultiPolygon(parts), name) for (name, _), parts in groups.items()]
-    size = content.get("imageHeight"), content.get("imageWidth")
+    size = int(content.get("imageHeight") or 0), int(content.get("imageWidth") or 0)
     return Shapes.of([*single, *joined], unusable=single.unusable, size=size if all(size) else None, centred=True)
 
 

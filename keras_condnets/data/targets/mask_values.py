@@ -6,6 +6,9 @@ from collections.abc import Collection, Container, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
+import pandas as pd
+
+from keras_condnets.data.columns import one_spelling, text_key
 from keras_condnets.data.options import DataOptions
 from keras_condnets.data.targets.labels import class_indices, in_class_order
 from keras_condnets.errors import InputError
@@ -130,8 +133,8 @@ def settle_encoding(
         named = {_given(value): name for name, values in options.mask_values.items() for value in values}
         numbered = False
         if drawn:  # Its shapes have their new names already.
-            found = [*options.mask_values, *_polygon_names(usage)]
-            named = _background(usage, options) | named | {name: name for name in found}
+            merged = {name: name for name in options.mask_values}
+            named = _background(usage, options) | named | _polygon_names(usage) | merged
     elif drawn:
         named, numbered = _polygon_classes(usage, options, wanted)
     else:
@@ -204,8 +207,14 @@ class _Usage:
         return self.is_rare(value) and self._largest_share[value] < 0.01
 
 
-def _polygon_names(usage: _Usage) -> tuple[str, ...]:
-    return in_class_order(value for value in usage.files if isinstance(value, str) and value)
+def _polygon_names(usage: _Usage) -> dict[Value, str]:
+    """Each name, and the first of its spellings, in class order."""
+    found = in_class_order(value for value in usage.files if isinstance(value, str) and value)
+    return dict(zip(found, one_spelling(pd.Series(found, dtype=str), _spelling), strict=True))
+
+
+def _spelling(name: str) -> str:
+    return text_key(name) if len(name) > 1 else name
 
 
 def _background(usage: _Usage, options: DataOptions) -> dict[Value, str]:
@@ -215,9 +224,9 @@ def _background(usage: _Usage, options: DataOptions) -> dict[Value, str]:
 
 def _polygon_classes(usage: _Usage, options: DataOptions, wanted: Sequence[str]) -> tuple[dict[Value, str], bool]:
     found, background = _polygon_names(usage), _background(usage, options)
-    if background and (not found or (len(found) == 1 and wanted == BINARY)):
-        return background | {(found[0] if found else ""): BINARY[1]}, len(wanted) <= 2
-    return background | {name: name for name in found}, False
+    if background and (not found or (len({*found.values()}) == 1 and wanted == BINARY)):
+        return background | dict.fromkeys(found or [""], BINARY[1]), len(wanted) <= 2
+    return background | found, False
 
 
 def _guess_classes(usage: _Usage, wanted: Sequence[str], *, told_ignore: bool) -> tuple[dict[Value, str], bool]:

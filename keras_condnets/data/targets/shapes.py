@@ -1,6 +1,7 @@
 """The shapes of an annotation file, whatever its format: what each stands for, and how they fall on an image."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from enum import IntEnum
 from functools import cached_property
@@ -197,6 +198,9 @@ def vertices(coordinates: Any) -> Array:
         found = np.asarray(coordinates)
     except ValueError:  # Only some have a height.
         found = np.array([vertex[:2] for vertex in coordinates])
+    if found.dtype.kind == "U":
+        with suppress(ValueError):
+            found = found.astype(float)
     if found.dtype.kind not in "if" or found.ndim != 2 or found.shape[1] < 2 or not np.abs(found).max() < 1e15:
         raise InputError(f"Expected coordinates as pairs of numbers. Received: {found.tolist()!s:.60}")
     return found[:, :2].astype(float, copy=False)
