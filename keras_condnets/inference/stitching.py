@@ -50,11 +50,14 @@ class Stitcher:
 
         `kinds` and `confidences` have a value for each pixel that is not 0, row by row. A kind of -1 casts no vote.
         """
-        rows, columns = np.nonzero(numbers)
-        places = (rows + block[0].start) * self._width + columns + block[1].start
-        pixels = {"piece": numbers[rows, columns], "kind": kinds, "sure": confidences.astype(float), "place": places}
-        groups = pd.DataFrame(pixels, copy=False).groupby(["piece", "kind"], sort=False)
-        self._pieces.append(groups.agg(area=("sure", "size"), sure=("sure", "sum"), place=("place", "min")))
+        pixels = np.flatnonzero(numbers)
+        codes, keys = pd.factorize(numbers.take(pixels).astype(np.int64) << 32 | kinds.astype(np.int64) + 1)
+        first = np.full(len(keys), numbers.size)
+        np.minimum.at(first, codes, pixels)
+        rows, columns = np.divmod(first, numbers.shape[1])
+        piece = {"piece": keys >> 32, "kind": (keys & 0xFFFFFFFF) - 1}
+        piece["place"] = (rows + block[0].start) * self._width + columns + block[1].start
+        self._pieces.append(pd.DataFrame(piece | {"area": np.bincount(codes), "sure": np.bincount(codes, confidences)}))
 
     def add_regions(self, block: Window, classes: Array, probabilities: Array) -> Array:
         """Number, link and measure the connected areas of each class but 0. `probabilities` begin with class 1."""
@@ -71,7 +74,7 @@ class Stitcher:
 
     def finish(self, least_area: float) -> tuple[Array, Measures]:
         """The final number of each provisional one, in the order of a row-by-row scan, and 0 for a speck."""
-        links, pieces = np.concatenate(self._links, axis=1), pd.concat(self._pieces).reset_index()
+        links, pieces = np.concatenate(self._links, axis=1), pd.concat(self._pieces, ignore_index=True)
         graph = coo_array((np.ones(links.shape[1], bool), tuple(links)), shape=(self._count + 1,) * 2)
         count, owners = connected_components(graph, directed=False)
         pieces["owner"] = owners[pieces["piece"]]

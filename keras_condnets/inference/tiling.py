@@ -124,7 +124,7 @@ def choose_tiling(description: Description, tile: int | None, flips: Sequence[Fl
         # A tile under two halos is mostly overlap, so it may take twice the memory. One over 16 gains little.
         tile = min(max(roomy, min(2 * halo, utmost), BLOCK), max(1024, 16 * halo))
         tile = _round_up(tile // (BLOCK // 2) * (BLOCK // 2), description.grid)
-        uncut = tile + 2 * halo
+        uncut = max(tile, min(roomy, 2 * tile)) + 2 * halo
     return Exact(tile, uncut, flips, description.grid, halo)
 
 

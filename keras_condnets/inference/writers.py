@@ -310,7 +310,7 @@ class InstancesWriter(RegionWriter):
         probabilities = self._probabilities(block)
         inside = self.task.is_foreground(probabilities) & (valid is None or valid)
         self._pieces[block] = numbers = self._flooded.take(rows, axis=0).take(columns, axis=1) * inside
-        chosen = probabilities[numbers > 0]
+        chosen = probabilities.reshape(-1, self.task.classes).take(np.flatnonzero(numbers), axis=0)
         self._stitcher.measure(block, numbers, self.task.votes(chosen), 1 - chosen[:, 0])
 
     def _close(self) -> None:
@@ -421,7 +421,8 @@ class PatchMapWriter(Writer):
                 patches = [pixels[within(window, seen)] for window in windows]
                 kept = [np.isnan(patch[..., 0]).mean() <= 1 - LEAST_DATA for patch in patches]
                 images = [fill_nodata(patch) for patch, keep in zip(patches, kept, strict=True) if keep]
-                yield self.predictor.classify(images, partial(self._map.__setitem__, tuple(cells[kept].T)))
+                take = partial(self._map.__setitem__, tuple(cells[kept].T))
+                yield self.predictor.classify(images, take, (cells[kept], working))
             yield then(lambda: None, area(block) * area(whole(source.size)) // area(whole(self._grid)))
         yield then(partial(self._close, self._thumbnail() if self.draft else None))
 
