@@ -1,7 +1,6 @@
 """Polygons around numbered pixels, counted from a pixel's corner: traced block by block, simplified and squared."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
 
 import numpy as np
 import shapely
@@ -17,26 +16,20 @@ MOST_WALLS = 200
 """A ring with more is no building."""
 
 
-def traced(
-    blocks: Iterable[tuple[Window, Array]], areas: Array, cell: tuple[float, float] = (1, 1)
-) -> Iterator[tuple[Array, Array]]:
-    """After each block, the numbers and the outlines of the objects that it completes.
+class Tracer:
+    """Keeps the pieces of an object until all its pixels have come. `areas` has their number, from object 1 on."""
 
-    Args:
-        areas: Of each object, from number 1 on. They tell when it is complete.
-        cell: How many of the image's pixels a value spans, in x and y.
-    """
-    missing, waiting = np.append(0, areas), defaultdict(list)
-    for block, numbers in blocks:
-        if not numbers.any():
-            continue
-        owners, pieces = _pieces(block, numbers)
-        np.subtract.at(missing, owners, np.rint(shapely.area(pieces)).astype(int))
+    def __init__(self, areas: Array) -> None:
+        self._missing, self._waiting = np.append(0, areas), defaultdict[int, list[shapely.Geometry]](list)
+
+    def add(self, block: Window, numbers: Array) -> tuple[Array, Array]:
+        """The numbers and the outlines of the objects that this block completes."""
+        owners, pieces = _pieces(block, numbers) if numbers.any() else (np.zeros(0, int), np.zeros(0, object))
+        np.subtract.at(self._missing, owners, np.rint(shapely.area(pieces)).astype(int))
         for owner, piece in zip(owners.tolist(), pieces, strict=True):
-            waiting[owner].append(piece)
-        if len(done := np.unique(owners[missing[owners] == 0])):
-            shapes = np.array([_joined(waiting.pop(owner)) for owner in done.tolist()], object)
-            yield done, shapely.transform(shapes, lambda xy: xy * cell)
+            self._waiting[owner].append(piece)
+        done = np.unique(owners[self._missing[owners] == 0])
+        return done, np.array([_joined(self._waiting.pop(owner)) for owner in done.tolist()], object)
 
 
 def _pieces(block: Window, numbers: Array) -> tuple[Array, Array]:
@@ -52,6 +45,10 @@ def _pieces(block: Window, numbers: Array) -> tuple[Array, Array]:
 
 def _joined(pieces: list[shapely.Geometry]) -> shapely.Geometry:
     return pieces[0] if len(pieces) == 1 else shapely.union_all(pieces).simplify(0)
+
+
+def scaled(shapes: Array, factors: tuple[float, float]) -> Array:
+    return np.asarray(shapely.transform(shapes, lambda xy: xy * factors))
 
 
 def valid(shapes: Array) -> Array:

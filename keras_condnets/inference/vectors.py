@@ -1,12 +1,13 @@
 """Points and polygons with their properties, as GeoJSON for any program and QuPath, and as a GeoPackage."""
 
-import io
 import json
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self, TextIO
 
 import numpy as np
 import shapely
@@ -60,38 +61,42 @@ class VectorFiles:
         self.paths, self.georeference, self.origin = paths, source.georeference, source.stored.origin
         self.pixel_size, self.size = source.pixel_size, source.size
         self.class_names, self.are_objects = np.array(class_names, object), are_objects
+        self._text: TextIO | None = None
+        self._separator, self._has_layer = "\n", False
 
-    def write_points(self, points: Array) -> None:
+    @contextmanager
+    def opened(self) -> Iterator[Self]:
+        path = self.paths.get("geojson")
+        with path.open("w", encoding="utf-8") if path else nullcontext() as self._text:
+            self._print('{"type": "FeatureCollection", "features": [')
+            yield self
+            self._print("\n]}\n")
+
+    def add_points(self, points: Array) -> None:
         """From `(n, 3)` rows of x, y and score. They count from the centre of the first pixel."""
-        self._write(iter([Features(shapely.points(points[:, :2]), {"score": points[:, 2].round(6)})]), "Point", 0)
+        self._add(Features(shapely.points(points[:, :2]), {"score": points[:, 2].round(6)}), "Point", 0)
 
-    def write_polygons(
-        self, outlines: Iterator[tuple[Array, Array]], measures: Measures, tolerance: float, square: bool
-    ) -> None:
-        """From what `polygons.traced` gives. Area and centre are those of the pixels, before any simplifying."""
-        ground = self._ground()
+    def add_polygons(self, numbers: Array, shapes: Array, measures: Measures, outlining: Outlining) -> None:
+        """From what a `Tracer` gives. Area and centre are those of the pixels, before any simplifying."""
+        areas, tolerance = shapely.area(shapes), outlining.simplify or 0
+        columns = {
+            "id": numbers,
+            "class": self.class_names[measures.kinds[numbers - 1]],
+            "confidence": measures.confidences[numbers - 1].round(4),
+            "area_px": np.rint(areas).astype(int),
+        }
+        if self.pixel_size:
+            units = {"area_m2": 1} | ({"area_um2": 1e-6} if self.pixel_size < MICROSCOPIC else {})
+            for name, unit in units.items():
+                columns[name] = np.strings.mod("%.6g", areas * (self.pixel_size / unit) ** 2).astype(float)
+        columns["centre"] = shapely.get_coordinates(shapely.centroid(shapes))
+        if outlining.square:
+            shapes = polygons.squared(shapes, max(1, tolerance), self._ground)
+        else:
+            shapes = polygons.simplified(shapes, tolerance)
+        self._add(Features(shapes, columns), "MultiPolygon", 0.5)
 
-        def features(numbers: Array, shapes: Array) -> Features:
-            areas, centres = shapely.area(shapes), shapely.get_coordinates(shapely.centroid(shapes))
-            columns = {
-                "id": numbers,
-                "class": self.class_names[measures.kinds[numbers - 1]],
-                "confidence": measures.confidences[numbers - 1].round(4),
-                "area_px": np.rint(areas).astype(int),
-            }
-            if self.pixel_size:
-                units = {"area_m2": 1} | ({"area_um2": 1e-6} if self.pixel_size < MICROSCOPIC else {})
-                for name, unit in units.items():
-                    columns[name] = np.strings.mod("%.6g", areas * (self.pixel_size / unit) ** 2).astype(float)
-            shapes = polygons.squared(shapes, tolerance, ground) if square else polygons.simplified(shapes, tolerance)
-            return Features(shapes, columns | {"centre": centres})
-
-        def batches() -> Iterator[Features]:
-            yield features(np.zeros(0, int), np.zeros(0, object))  # So that a file with no object has the columns too.
-            yield from (features(*batch) for batch in outlines)
-
-        self._write(batches(), "MultiPolygon", 0.5)
-
+    @cached_property
     def _ground(self) -> Array:
         """The shape of a pixel on the ground. In degrees, for one, it is no square."""
         if not self.georeference:
@@ -102,18 +107,17 @@ class VectorFiles:
         steps = east_and_north(np.array(others) - here, *places[0])
         return np.asarray(steps / np.sqrt(abs(np.linalg.det(steps))))
 
-    def _write(self, batches: Iterator[Features], geometry: str, first_centre: float) -> None:
-        path = self.paths.get("geojson")
-        with path.open("w", encoding="utf-8") if path else io.StringIO() as text:
-            text.write('{"type": "FeatureCollection", "features": [')
-            separator = "\n"
-            for number, batch in enumerate(batches):
-                for line in self._lines(self._placed(batch, first_centre, in_degrees=True)) if path else ():
-                    text.write(separator + line)
-                    separator = ",\n"
-                if "geopackage" in self.paths:
-                    self._append(self._placed(batch, first_centre, in_degrees=False), geometry, is_first=not number)
-            text.write("\n]}\n")
+    def _print(self, text: str) -> None:
+        if self._text:
+            self._text.write(text)
+
+    def _add(self, features: Features, geometry: str, first_centre: float) -> None:
+        for line in self._lines(self._placed(features, first_centre, in_degrees=True)) if self._text else ():
+            self._print(self._separator + line)
+            self._separator = ",\n"
+        if "geopackage" in self.paths and (len(features.shapes) or not self._has_layer):
+            self._append(self._placed(features, first_centre, in_degrees=False), geometry)
+            self._has_layer = True
 
     def _placed(self, features: Features, first_centre: float, in_degrees: bool) -> Features:
         """On the map or, for an image that has none, in pixels from the corner at which viewers show it."""
@@ -144,9 +148,9 @@ class VectorFiles:
                 properties["measurements"] = {key: properties[key] for key in measured}
             yield f'{{"type": "Feature", "geometry": {geometry}, "properties": {json.dumps(properties)}}}'
 
-    def _append(self, features: Features, geometry: str, is_first: bool) -> None:
+    def _append(self, features: Features, geometry: str) -> None:
         raw, errors = import_extra("pyogrio.raw", "gis"), import_extra("pyogrio.errors", "gis")
-        layer = {"layer": "objects", "driver": "GPKG", "geometry_type": geometry, "append": not is_first}
+        layer = {"layer": "objects", "driver": "GPKG", "geometry_type": geometry, "append": self._has_layer}
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "'crs' was not provided")
             try:

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -33,7 +33,7 @@ from keras_condnets.errors import InputError, import_extra
 from keras_condnets.inference import formats, overlays, polygons, vectors
 from keras_condnets.inference.diameters import Diameter, rescaled
 from keras_condnets.inference.predictor import Predictor, Steps, then, working_image
-from keras_condnets.inference.stitching import Measures, Stitcher
+from keras_condnets.inference.stitching import Stitcher
 from keras_condnets.inference.vectors import Outlining, VectorFiles
 from keras_condnets.layers import Description
 from keras_condnets.tasks import IGNORE, Instances, watershed
@@ -53,6 +53,8 @@ BLOCK = 1024
 """The side, in the image's own pixels, of what is decided and written at once."""
 SMALL = 2**24
 """Up to this many pixels, the provisional numbers of objects are kept in memory and not in a file."""
+SECOND_PASS = 5
+"""Writing the objects takes about one part in so many of the time."""
 LARGE_MAP = 2048
 """The side from which a geo-referenced image is mapped by a classifier that knows no pixel size."""
 READ_SIDE = 1024
@@ -117,13 +119,8 @@ class Writer(ABC):
         size = overlays.fitted(self.source.size, min(overlays.SIDE, max(self.source.size)))
         return self.source.at(size)(whole(size))
 
-    def _write_polygons(
-        self, outlines: Iterator[tuple[Array, Array]], measures: Measures, names: tuple[str, ...], tolerance: float = 0
-    ) -> None:
-        """`tolerance` is the task's default, and regions have none."""
-        wanted, files = self.outlining, VectorFiles(self._vectors, self.source, names, are_objects=bool(tolerance))
-        tolerance = tolerance if wanted.simplify is None else wanted.simplify
-        files.write_polygons(outlines, measures, max(tolerance, wanted.square), wanted.square)
+    def _open_vectors(self, class_names: tuple[str, ...], are_objects: bool) -> VectorFiles:
+        return self.open_files.enter_context(VectorFiles(self._vectors, self.source, class_names, are_objects).opened())
 
     def _save_overlay(self, picture: Image.Image) -> None:
         picture.save(self.drafts["overlay"], "JPEG", quality=90, subsampling=0)
@@ -167,8 +164,12 @@ class DenseWriter(Writer):
             wanted = grown(hull([tile, support(own, working, size)]) if area(own) else tile, self._margin(), working)
             yield self.predictor.scan(read, working, wanted, partial(self._take_tile, tile, wanted))
             for block in blocks(own, (BLOCK, BLOCK)):
-                yield then(partial(self._take_block, block, self.source.valid(block)), area(block))
+                yield then(partial(self._take_block, block, self.source.valid(block)), self._progress(block))
         yield then(self._close)
+
+    def _progress(self, block: Window) -> int:
+        """How many pixels count as done with this block."""
+        return area(block)
 
     def _margin(self) -> int:
         """How far around a pixel, at working scale, its decision looks."""
@@ -200,17 +201,38 @@ class DenseWriter(Writer):
 
 
 class RegionWriter(DenseWriter):
-    """For predictions that cover areas. A first pass numbers their pieces, and a second one what those add up to."""
+    """For predictions that cover areas. A first pass numbers their pieces, and a second writes the whole objects."""
 
     _scratch: Path | None = None
+    _files: VectorFiles
+    _first_pass = 0
+
+    @property
+    def _is_numbered(self) -> bool:
+        return bool(self._vectors)
+
+    def steps(self) -> Steps:
+        yield from super().steps()
+        if self._is_numbered:
+            size = self.source.size
+            left = area(whole(size)) - self._first_pass
+            yield then(self._join_pieces)
+            for block in blocks(whole(size), (BLOCK, BLOCK)):  # They do not depend on the tile, so nor do the files.
+                left -= (share := area(block) // SECOND_PASS)
+                yield then(partial(self._take_pieces, block), share)
+            yield then(self._conclude, left)
+
+    def _progress(self, block: Window) -> int:
+        self._first_pass += (share := area(block) * (SECOND_PASS - self._is_numbered) // SECOND_PASS)
+        return share
 
     def _open(self) -> None:
         super()._open()
+        size = self.source.size
         if self._shown is not None:
             self._small: Array = np.empty(self._shown.shape[:2], np.int32)
-
-    def _begin_numbering(self) -> None:
-        size = self.source.size
+        if not self._is_numbered:
+            return
         self._stitcher = Stitcher(size)
         self._pieces: Any
         if self.draft and area(whole(size)) > SMALL:
@@ -219,18 +241,30 @@ class RegionWriter(DenseWriter):
         else:
             self._pieces = self._in_memory("instances", size, np.int32)
 
-    @contextmanager
-    def _numbered(self, least_area: float) -> Iterator[tuple[Iterator[tuple[Window, Array]], Measures]]:
-        """The final numbers, in blocks that do not depend on the tile."""
-        final, measures = self._stitcher.finish(least_area)
-        windows = blocks(whole(self.source.size), (BLOCK, BLOCK))
+    def _join_pieces(self) -> None:
+        self._final, self._measures = self._stitcher.finish(self.outlining.min_area or 0)
+        self._tracer = polygons.Tracer(self._measures.areas)
         if self._scratch:
-            with open_raster(self._scratch) as raster:
-                yield ((block, final[raster.read(1, window=spans_of(block))]) for block in windows), measures
-            self._scratch.unlink()
-        else:
-            yield ((block, final[self._pieces[block]]) for block in windows), measures
+            self._pieces = self.open_files.enter_context(open_raster(self._scratch))
+        self._open_results()
+
+    @abstractmethod
+    def _open_results(self) -> None:
+        """Open the files of the second pass, `_files` among them."""
+
+    def _take_pieces(self, block: Window) -> None:
+        pieces = self._pieces.read(1, window=spans_of(block)) if self._scratch else self._pieces[block]
+        self._take_numbers(block, self._final[pieces])
+
+    def _take_numbers(self, block: Window, numbers: Array) -> None:
+        if self._vectors:
+            self._files.add_polygons(*self._tracer.add(block, numbers), self._measures, self.outlining)
+
+    def _conclude(self) -> None:
+        self.open_files.close()
         del self._pieces, self._stitcher
+        if self._scratch:
+            self._scratch.unlink()
 
     def _sample(self, block: Window, values: Array) -> None:
         """Copy the pixels of `block` that the overlay shows."""
@@ -259,8 +293,6 @@ class MaskWriter(RegionWriter):
             self._mask = self.open_files.enter_context(file)
         else:
             self._mask = self._in_memory("mask", size, np.uint8)
-        if self._vectors:
-            self._begin_numbering()
 
     def _decide(self, block: Window, valid: Array | None) -> None:
         mask = self.task.decide(probabilities := self._probabilities(block)).astype(np.uint8)
@@ -277,13 +309,14 @@ class MaskWriter(RegionWriter):
             formats.write_mask_png(self.drafts["mask"], self._mask, self.task.classes)
         if self._shown is not None:
             self._save_overlay(overlays.with_mask(self._shown, self._small))
-        if self._vectors:
-            with self._numbered(self.outlining.min_area or 0) as (numbered, measures):
-                self._write_polygons(polygons.traced(numbered, measures.areas), measures, self.class_names[1:])
+
+    def _open_results(self) -> None:
+        self._files = self._open_vectors(self.class_names[1:], are_objects=False)
 
 
 class InstancesWriter(RegionWriter):
     task: Instances
+    _is_numbered = True
 
     def _main_files(self) -> dict[str, str]:
         return {"instances": ".instances.tif", "geojson": ".geojson"}
@@ -293,7 +326,12 @@ class InstancesWriter(RegionWriter):
 
     def _open(self) -> None:
         super()._open()
-        self._begin_numbering()
+        size, wanted = self.source.size, self.outlining
+        self.outlining = replace(
+            wanted,
+            simplify=max(1, size[0] / self.working[0]) if wanted.simplify is None else wanted.simplify,
+            min_area=self.task.least_area(size, self.working) if wanted.min_area is None else wanted.min_area,
+        )
 
     def _take_tile(self, tile: Window, wanted: Window, values: Array) -> None:
         super()._take_tile(tile, wanted, values)
@@ -313,27 +351,23 @@ class InstancesWriter(RegionWriter):
         chosen = probabilities.reshape(-1, self.task.classes).take(np.flatnonzero(numbers), axis=0)
         self._stitcher.measure(block, numbers, self.task.votes(chosen), 1 - chosen[:, 0])
 
-    def _close(self) -> None:
-        super()._close()
-        size, least = self.source.size, self.outlining.min_area
-        least = self.task.least_area(size, self.working) if least is None else least
-        with self._numbered(least) as (numbered, measures):
-            self.facts["count"] = count = len(measures.areas)
-            if not self.draft:
-                for block, numbers in numbered:
-                    self._pieces[block] = numbers
-                return
-            with formats.numbers_tiff(self.drafts["instances"], size, count, self.source.profile) as canvas:
-                outlines = polygons.traced(self._written(numbered, canvas), measures.areas)
-                self._write_polygons(outlines, measures, self.task.kinds, max(1, size[0] / self.working[0]))
+    def _open_results(self) -> None:
+        self.facts["count"] = count = len(self._measures.areas)
+        self._numbers = self._pieces  # In memory, the final numbers take the place of the provisional ones.
+        if self.draft:
+            file = formats.numbers_tiff(self.drafts["instances"], self.source.size, count, self.source.profile)
+            self._numbers = self.open_files.enter_context(file)
+            self._files = self._open_vectors(self.task.kinds, are_objects=True)
+
+    def _take_numbers(self, block: Window, numbers: Array) -> None:
+        super()._take_numbers(block, numbers)
+        self._numbers[block] = numbers
+        self._sample(block, numbers)
+
+    def _conclude(self) -> None:
+        super()._conclude()
         if self._shown is not None:
             self._save_overlay(overlays.with_objects(self._shown, self._small))
-
-    def _written(self, numbered: Iterator[tuple[Window, Array]], canvas: Any) -> Iterator[tuple[Window, Array]]:
-        for block, numbers in numbered:
-            canvas[block] = numbers
-            self._sample(block, numbers)
-            yield block, numbers
 
 
 class PointsWriter(DenseWriter):
@@ -372,7 +406,8 @@ class PointsWriter(DenseWriter):
         if self._shown is not None:
             self._save_overlay(overlays.with_points(self._shown, points, self.source.size))
         if self._vectors:
-            VectorFiles(self._vectors, self.source, self.class_names, are_objects=True).write_points(points)
+            with self.open_files:
+                self._open_vectors(self.class_names, are_objects=True).add_points(points)
 
 
 def needs_map(description: Description, source: ImageSource) -> bool:
@@ -459,8 +494,10 @@ class PatchMapWriter(Writer):
             stitcher, grid = Stitcher(self._grid), whole(self._grid)
             pieces = stitcher.add_regions(grid, classes + 1, self._map)
             final, measures = stitcher.finish((self.outlining.min_area or 0) / np.prod(self._patch))
-            outlines = polygons.traced([(grid, final[pieces])], measures.areas, self._patch[::-1])
-            self._write_polygons(outlines, measures, self.class_names)
+            numbers, shapes = polygons.Tracer(measures.areas).add(grid, final[pieces])
+            with self.open_files:
+                files = self._open_vectors(self.class_names, are_objects=False)
+                files.add_polygons(numbers, polygons.scaled(shapes, self._patch[::-1]), measures, self.outlining)
 
     def _profile(self) -> dict[str, Any] | None:
         from rasterio import Affine

@@ -6,12 +6,15 @@ import numpy as np
 from keras import ops
 
 from keras_condnets.errors import InputError
+from keras_condnets.layers.described import numbered
 from keras_condnets.models.adapt import Head
 from keras_condnets.tasks import losses, metrics
 from keras_condnets.tasks.task import NO_TARGET, Tally
 from keras_condnets.tasks.values import Values
 from keras_condnets.types import Array, Tensor
 
+FLAGS = ("[0]", "[1]")
+"""A cell that was made from a row of 0 and 1 has one of these for each class."""
 THRESHOLDS = np.arange(1, 20) / 20
 
 
@@ -30,10 +33,15 @@ class MultiLabel(Values):
 
     @classmethod
     def names_in(cls, cells: Sequence[list[str]]) -> tuple[str, ...]:
-        return tuple({name for cell in cells for name in cell})
+        names = {name for cell in cells for name in cell}
+        return numbered(len(cells[0])) if names and names <= set(FLAGS) else tuple(names)
 
     @classmethod
     def parse(cls, cell: list[str], indices: Sequence[int | None], count: int) -> Array:
+        if cell and set(cell) <= set(FLAGS):
+            if len(cell) != count:
+                raise ValueError(f"expected a 0 or a 1 for each of {count} classes")
+            return np.array(list(map(FLAGS.index, cell)), float)
         if None in indices:
             raise ValueError(f"{cell[indices.index(None)]!r} is none of the classes")
         return np.isin(np.arange(count), np.array(indices, int)).astype(float)
@@ -42,7 +50,7 @@ class MultiLabel(Values):
     def cell_of(cls, row: Array) -> list[str]:
         if not np.isin(row, (0, 1)).all():
             raise InputError(f"Expected a 0 or a 1 for each class. Received: {row[:10].tolist()}")
-        return list(map(str, np.flatnonzero(row)))
+        return [FLAGS[int(flag)] for flag in row]
 
     def in_words(self, values: Array) -> str:
         return ";".join(self.description.class_names[i] for i in np.flatnonzero(values))

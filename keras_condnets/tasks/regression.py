@@ -1,5 +1,6 @@
 """One or more measurements for each image."""
 
+import re
 from collections.abc import Iterable, Sequence
 
 import keras
@@ -36,7 +37,9 @@ class Regression(Values):
 
     @classmethod
     def parse(cls, cell: list[str], indices: Sequence[int | None], count: int) -> Array:
-        values = np.array([part.replace("\N{MINUS SIGN}", "-") for part in cell], float)
+        if any(re.fullmatch(r"\D?[1-9]\d{0,2},\d{3}", part) for part in cell):
+            raise ValueError("the comma is unclear, so write 1234 or 1.234")
+        values = np.array([part.replace("\N{MINUS SIGN}", "-").replace(",", ".") for part in cell], float)
         if len(values) != count or not (np.abs(values) < 1e15).all():
             raise ValueError(f"expected {count} finite number(s), below 1e15")
         return values

@@ -68,6 +68,23 @@ def test_objects_are_whole_and_once_whatever_the_tile(tmp_path, monkeypatch, ima
     np.testing.assert_array_equal(drawn, expected)
 
 
+def test_a_regression_maps_a_large_raster_patch_by_patch(tmp_path):
+    def network(images):
+        return images.mean(axis=(1, 2))[:, :1] - 300
+
+    network.description, network.channels = Description("regression", ("depth",), input_size=16), 3
+    path = save_raster(
+        tmp_path / "a.tif", np.repeat(np.uint8([10, 90]), 16)[None, :, None] * np.ones((16, 1, 3), "uint8")
+    )
+    result = kc.predict(network, path, tmp_path / "out", patches=True)
+    assert result.values.tolist() == [[[-290], [-210]]]
+    assert result.files["patches"].read_text().split() == [
+        "x,y,width,height,depth",
+        "0,0,16,16,-290",
+        "16,0,16,16,-210",
+    ]
+
+
 def test_each_object_has_its_class_confidence_area_and_centre_on_the_map(tmp_path):
     pyogrio = pytest.importorskip("pyogrio")
     image = np.full((60, 80, 3), 1, "uint8")
@@ -128,7 +145,7 @@ YARD = shapely.box(0, 0, 50, 40) - shapely.box(14, 12, 36, 28)
 def test_a_building_gets_its_right_angles_back(house, corners, angle):
     true = affinity.translate(affinity.rotate(house, angle), 20, 20)
     numbers = (ndimage.gaussian_filter(painted([true], (90, 90))[..., 0], 1.5) > 127).astype("int32")
-    ((_, traced),) = polygons.traced([((slice(0, 90),) * 2, numbers)], np.array([numbers.sum()]))
+    _, traced = polygons.Tracer(np.array([numbers.sum()])).add((slice(0, 90),) * 2, numbers)
     (square,) = polygons.squared(traced, 1, np.eye(2))
     assert sum(len(ring.coords) - 1 for ring in shapely.get_rings(square)) == corners
     sides = np.diff(square.exterior.coords, axis=0)

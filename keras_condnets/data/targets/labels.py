@@ -71,9 +71,15 @@ def read_labels(listing: Listing, images: Images, options: DataOptions, class_na
     return Targets(lambda position: int(labels[position]), names, labels, labels)
 
 
+def _own_order(options: DataOptions, class_names: Sequence[str] | None) -> tuple[str, ...]:
+    """The classes as the data lists its values. A model may have the same ones in another order."""
+    is_same = set(class_names or ()) == set(options.classes or ())
+    return tuple((None if is_same else class_names) or options.classes or ())
+
+
 def with_joined_columns(listing: Listing, options: DataOptions, class_names: Sequence[str] | None) -> Listing:
     """Where a task's values stand in a column for each class, the listing with them joined into `label`."""
-    task, keys = TASKS.get(str(options.task)), [column_key(name) for name in class_names or options.classes or ()]
+    task, keys = TASKS.get(str(options.task)), [column_key(name) for name in _own_order(options, class_names)]
     if not (task and issubclass(task, Values) and keys) or "label" in options.columns or set(keys) - set(listing.table):
         return listing
     rows = np.column_stack([numbers(listing.table[key])[0] for key in keys])
@@ -91,7 +97,7 @@ def read_values(listing: Listing, images: Images, options: DataOptions, class_na
     codes, texts = pd.factorize(written)
     cells = [[part.strip() for part in re.split(f"[{SEPARATORS}]", text) if part.strip()] for text in texts.tolist()]
     found = one_spelling(pd.Series(in_class_order(task.names_in(cells)), dtype=str), _label_key).unique()
-    names = tuple(class_names or options.classes or found)
+    names = _own_order(options, class_names) or tuple(found)
     if not names:
         listing.problems.add("Too few classes", "No image has a label.")
     indices = class_indices({part for cell in cells for part in cell}, names)
@@ -104,5 +110,7 @@ def read_values(listing: Listing, images: Images, options: DataOptions, class_na
             faults[texts[code]] = f"{texts[code]!r}: {error}"
     wrong = written.index[written.isin(faults)]
     listing.problems.add_rows(f"Labels that do not fit {task.name}", wrong, lambda row: faults[written[row]])
+    if class_names:
+        values, names = values[:, list(map(names.index, class_names))], tuple(class_names)
     digests = np.array([digest(row) for row in values], np.uint64)
     return Targets(lambda position: values[codes[position]].copy(), names, digests[codes])
