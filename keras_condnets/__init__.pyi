@@ -10,7 +10,9 @@ from . import tuning as tuning
 from . import zoo as zoo
 from .errors import InputError as InputError
 from .evaluation import evaluate as evaluate
+from .inference import fit_novelty as fit_novelty
 from .inference import predict as predict
+from .training import adapt_to as adapt_to
 from .training import train as train
 
 __version__: str

@@ -6,6 +6,7 @@ from pathlib import Path
 import keras_condnets_zoo
 import typer
 
+from keras_condnets_cli.adapt import adapt
 from keras_condnets_cli.check import check
 from keras_condnets_cli.compare import compare
 from keras_condnets_cli.demo import demo
@@ -26,7 +27,8 @@ def list_models() -> None:
         megabytes = path.with_name("model.keras").stat().st_size / 1e6
         scores = ", ".join(f"{name} {percent(found[card['metric']])}" for name, found in card["scores"].items())
         console.print(path.parent.name, style="bold", end="")
-        console.print(f"  {card['task']}, {card['parameters']:,} parameters, {megabytes:.1f} MB")
+        limit = ", NON-COMMERCIAL" * ("non-commercial" in card["about"]["terms"].lower())
+        console.print(f"  {card['task']}, {card['parameters']:,} parameters, {megabytes:.1f} MB{limit}")
         for line in (card["about"]["summary"], f"Test {card['metric']}: {scores}", f"Terms: {card['about']['terms']}"):
             console.print(f"  {line}")
         console.print()
@@ -42,7 +44,7 @@ app = typer.Typer(
 )
 app.command()(demo)
 app.command("list")(list_models)
-for command in (predict, evaluate, check, train, compare, tune, export, publish):
+for command in (predict, evaluate, check, train, adapt, compare, tune, export, publish):
     app.command(no_args_is_help=True)(command)
 
 

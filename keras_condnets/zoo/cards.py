@@ -79,6 +79,25 @@ class TwinRecord(TypedDict):
     pooled_test: Scores
 
 
+class AdaptationRecord(TypedDict):
+    """How a model was adapted to unlabelled images. The card's `data` is still that of its labelled training."""
+
+    parent: str
+    parent_sha256: str | None
+    """Of its file, if it had one."""
+    adapted: bool
+    """False if the parent's weights were kept."""
+    verdict: str
+    images: int
+    """How many of those given were read for the sample."""
+    steps: int
+    unfamiliar: float | None
+    """The share of the sample that was unfamiliar to the parent, if that knows its training data."""
+    checks: dict[str, float]
+    """The label-free measures on which the verdict rests."""
+    notes: list[str]
+
+
 class Card(TypedDict):
     format: int
     name: str
@@ -94,6 +113,7 @@ class Card(TypedDict):
     """By test domain. None of it took part in training or selection."""
     pooled_test: Scores
     twin: NotRequired[TwinRecord]
+    adaptation: NotRequired[AdaptationRecord]
     data: DataRecord
     run: RunRecord
     sha256: dict[str, str]

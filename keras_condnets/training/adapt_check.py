@@ -1,0 +1,90 @@
+"""Judging a model without labels: what it is indifferent to, how steady it is, and whether adapting went astray."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from keras_condnets.tasks.classification import choose_class
+from keras_condnets.training.adapt_teachers import Symmetries, Teacher, agreement
+from keras_condnets.types import Array
+
+INDIFFERENT = 0.75
+"""A change is a symmetry if it keeps this share of the agreement that a small shift keeps."""
+ERRATIC, STEADY = 0.3, 0.97
+"""With a steadiness outside these, a model has too little to teach itself, or too little to learn."""
+LEAST_GAIN = 0.1
+"""The share of its unsteadiness that a model must lose."""
+LEAST_AGREEMENT, LEAST_RETAINED = 0.6, 0.7
+SURE, FEWEST_SURE = 0.8, 5
+
+
+def find_symmetries(teacher: Teacher, images: Array) -> Symmetries:
+    """Measured, since a mirror image is another digit or the other lung, and the same tissue or roof."""
+    plain, step = teacher.predict(images), max(1, images.shape[1] // 24)
+
+    def kept(change: Callable[[Array], Array], undo: Callable[[Array], Array]) -> float:
+        changed = teacher.predict(change(images))
+        return agreement(plain, undo(changed) if teacher.task.dense else changed)
+
+    least = INDIFFERENT * kept(lambda x: np.roll(x, step, (1, 2)), lambda x: np.roll(x, -step, (1, 2)))
+    mirrors = kept(lambda x: x[:, :, ::-1], lambda x: x[:, :, ::-1]) >= least
+    turns = mirrors and kept(lambda x: np.rot90(x, 1, (1, 2)), lambda x: np.rot90(x, -1, (1, 2))) >= least
+    inverts = not teacher.task.dense and kept(lambda x: 255 - x, lambda x: x) >= least
+    return Symmetries("all" if turns else "horizontal" if mirrors else "none", inverts)
+
+
+def retained(before: Array, after: Array, threshold: float) -> Array:
+    """For each class, the share of its sure images or pixels that is still given to it. 1 if it had too few."""
+    if before.shape[-1] == 1:  # A heat map.
+        before, after = (np.concatenate([1 - heat, heat], axis=-1) for heat in (before, after))
+    sure = before.reshape(-1, before.shape[-1]) >= max(SURE, threshold)
+    stays = choose_class(after, threshold).reshape(-1, 1) == np.arange(before.shape[-1])
+    return np.where(sure.sum(axis=0) >= FEWEST_SURE, (sure & stays).sum(axis=0) / np.maximum(sure.sum(axis=0), 1), 1)
+
+
+class Judge:
+    """Measures the model that `teacher` follows, now and once it has learned from all but the first `held_out` images.
+
+    Attributes:
+        checks: The measures so far, by name.
+    """
+
+    def __init__(self, teacher: Teacher, images: Array, held_out: int) -> None:
+        self.teacher, self.images, self._before = teacher, images, teacher.predict(images)
+        self.symmetries = find_symmetries(teacher, images[:held_out])
+        self._steadiness = teacher.steadiness(images[:held_out], self.symmetries)
+        self.checks = {"steadiness_before": self._steadiness()}
+
+    def reason_not_to_start(self) -> str | None:
+        if (before := self.checks["steadiness_before"]) < ERRATIC:
+            return (
+                f"the model finds nothing in these images that survives a small change to them (steadiness "
+                f"{before:.2f}), so it has nothing to teach itself. If they do hold what it should find, label some "
+                "and fine-tune it."
+            )
+        if before > STEADY:
+            return f"the model is steady on these images already (steadiness {before:.2f}), so there is little to gain."
+        return None
+
+    def reason_to_undo(self) -> str | None:
+        description, after = self.teacher.task.description, self.teacher.predict(self.images)
+        kept = retained(self._before, after, description.threshold)
+        self.checks |= {
+            "steadiness_after": self._steadiness(),
+            "agreement": agreement(self._before, after),
+            "retained": float(kept.min()),
+        }
+        if self.checks["retained"] < LEAST_RETAINED:
+            name = ("background", *description.class_names)[kept.argmin() - len(kept)]
+            return (
+                f"adapting lost {1 - kept.min():.0%} of what the model had been sure was {name!r}, a sign of collapse."
+            )
+        if self.checks["agreement"] < LEAST_AGREEMENT:
+            return f"the predictions drifted too far from the original's (agreement {self.checks['agreement']:.2f})."
+        if 1 - self.checks["steadiness_after"] > (1 - LEAST_GAIN) * (1 - self.checks["steadiness_before"]):
+            return f"there was no clear gain, since {self.gain()}"
+        return None
+
+    def gain(self) -> str:
+        before, after = self.checks["steadiness_before"], self.checks["steadiness_after"]
+        return f"on images that it did not learn from, the model's steadiness went from {before:.2f} to {after:.2f}."
