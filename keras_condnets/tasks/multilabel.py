@@ -13,7 +13,7 @@ from keras_condnets.tasks.task import NO_TARGET, Tally
 from keras_condnets.tasks.values import Values
 from keras_condnets.types import Array, Tensor
 
-FLAGS = ("[0]", "[1]")
+FLAGS = ("<no>", "<yes>")
 """A cell that was made from a row of 0 and 1 has one of these for each class."""
 THRESHOLDS = np.arange(1, 20) / 20
 
@@ -32,8 +32,16 @@ class MultiLabel(Values):
         return "auc"
 
     @classmethod
+    def split(cls, text: str) -> list[str]:
+        """Also at commas, and from a list as Python prints it."""
+        inner = text[1:-1] if text[:1] + text[-1:] == "[]" else text
+        return [part.strip("'\"") for part in super().split(inner.replace(",", ";"))]
+
+    @classmethod
     def names_in(cls, cells: Sequence[list[str]]) -> tuple[str, ...]:
         names = {name for cell in cells for name in cell}
+        if max(map(len, cells)) == 1 and (spaced := sorted(name for name in names if " " in name)):
+            raise InputError(f"No image has two labels. If {spaced[0]!r} is several, put `;` between them.")
         return numbered(len(cells[0])) if names and names <= set(FLAGS) else tuple(names)
 
     @classmethod

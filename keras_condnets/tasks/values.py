@@ -1,5 +1,6 @@
 """What tasks have in common whose target is a few numbers for each image."""
 
+import re
 from abc import abstractmethod
 from collections.abc import Sequence
 
@@ -20,9 +21,14 @@ class Values(Task):
     dense = False
 
     @classmethod
+    def split(cls, text: str) -> list[str]:
+        """The parts of one cell."""
+        return [part.strip() for part in re.split(f"[{SEPARATORS}]", text) if part.strip()]
+
+    @classmethod
     @abstractmethod
     def names_in(cls, cells: Sequence[list[str]]) -> tuple[str, ...]:
-        """A name for each output, from the distinct cells of a dataset, each split at `SEPARATORS`."""
+        """A name for each output, from the distinct cells of a dataset, each `split`."""
 
     @classmethod
     @abstractmethod

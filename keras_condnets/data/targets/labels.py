@@ -95,9 +95,9 @@ def read_values(listing: Listing, images: Images, options: DataOptions, class_na
     """Have the task that `options` names parse each distinct cell of the `label` column."""
     task, written = cast(type[Values], TASKS[str(options.task)]), listing.table["label"]
     codes, texts = pd.factorize(written)
-    cells = [[part.strip() for part in re.split(f"[{SEPARATORS}]", text) if part.strip()] for text in texts.tolist()]
-    found = one_spelling(pd.Series(in_class_order(task.names_in(cells)), dtype=str), _label_key).unique()
-    names = _own_order(options, class_names) or tuple(found)
+    cells = list(map(task.split, texts.tolist()))
+    if not (names := _own_order(options, class_names)):
+        names = tuple(one_spelling(pd.Series(in_class_order(task.names_in(cells)), dtype=str), _label_key).unique())
     if not names:
         listing.problems.add("Too few classes", "No image has a label.")
     indices = class_indices({part for cell in cells for part in cell}, names)
