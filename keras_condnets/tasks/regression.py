@@ -23,6 +23,7 @@ class Regression(Values):
     name = "regression"
     head = Head("linear", 1)
     starts_from = ("classification", "multilabel")
+    measures = True
     losses = ("huber", "squared_error", "absolute_error")
     rankings = ("r2", "correlation")
 

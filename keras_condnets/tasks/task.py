@@ -92,6 +92,8 @@ class Task(ABC):
     """Whether the output is a map. A dense model trains on crops, and a classifier on resized images."""
     framed: ClassVar[bool] = False
     """Whether the model sees a black frame around each image, so that training crops must cross the image's edge."""
+    measures: ClassVar[bool] = False
+    """Whether its targets may be sizes or colours, which zooming or tinting an image would make wrong."""
     losses: ClassVar[tuple[str, ...]]
     """The losses on offer, the default first."""
     rankings: ClassVar[tuple[str, ...]]
