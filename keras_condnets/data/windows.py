@@ -11,6 +11,7 @@ import shapely
 from keras_condnets.data.files import suffix_of
 from keras_condnets.data.images.geo import Georeference
 from keras_condnets.data.images.part import Part
+from keras_condnets.data.images.picture import PICTURE
 from keras_condnets.data.images.raster import JPEG_2000
 from keras_condnets.data.images.regions import Window, area, whole, window_of
 from keras_condnets.data.images.slide import SLIDE
@@ -46,8 +47,10 @@ def cut_large_images(listing: Listing, options: DataOptions, role: str | None, t
     annotations = Annotations(replace(listing, problems=Problems("")), options, target, keep=True)
     is_alone = len(table) == 1 and role and suffix_of(table[role].iloc[0]) in ANNOTATION_SUFFIXES
     large, side, cuts = LARGE_ALONE if is_alone else LARGE, options.window, dict[int, _Cut]()
-    candidates = table["image"].str.lower().str.endswith(_READ_BY_WINDOW) | bool(side)
-    for position in np.flatnonzero(candidates).tolist():
+    candidates = table["image"].str.lower().str.endswith(_READ_BY_WINDOW)
+    for column in {role, "fov"}.intersection(table):  # A PNG mask would be decoded again for each window.
+        candidates &= ~table[column].str.lower().str.endswith(tuple(PICTURE.suffixes))
+    for position in np.flatnonzero(candidates | bool(side)).tolist():
         name = table["image"].iloc[position]
         try:
             with open_image(listing.path(name)) as image:

@@ -100,6 +100,8 @@ def test_outside_a_region_of_cells_nothing_counts_unless_cells_lie_there_too(ann
         assert_array_equal(image.valid(), expected != 255)
     assert_array_equal(annotated(shapes, outside="background").target(0), expected == 1)
 
+    assert_array_equal(annotated([*shapes, square(20, 30, objectType="annotation")]).target(0), expected)
+
     shapes.append(square(20, 24, objectType="cell"))
     assert annotated(shapes).target(0).sum() == 32
     assert_array_equal(annotated(shapes, outside="ignore").target(0), expected)

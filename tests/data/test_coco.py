@@ -122,6 +122,7 @@ def test_a_broken_annotation_is_named(one_image, annotation, message):
     [
         ("annotations/instances_{}2017.json", "{}2017/{}", "{1}"),
         ("annotations/instances_{}.json", "images/{}/{}", "{1}"),
+        ("{}/annotations/instances_default.json", "{}/images/{}", "{1}"),
         ("{}/_annotations.coco.json", "{}/{}", "{1}"),
         ("{}.json", "pictures/{}/{}", "C:\\data\\{0}\\{1}"),
     ],

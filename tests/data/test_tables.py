@@ -66,6 +66,13 @@ def test_a_table_beside_class_folders_gives_the_patients(tmp_path, save, spell):
         data.load(tmp_path)
 
 
+def test_row_numbers_are_not_taken_for_the_names_of_images(tmp_path, save, noise):
+    save("d/a/1.png", noise())
+    save("d/b/2.png", noise())
+    save("d/about.csv", "row,scan,patient\n1,2.png,p\n2,1.png,q\n")
+    assert data.load(tmp_path / "d").table.group.tolist() == ["q", "p"]
+
+
 def test_a_manifest_in_its_folder_may_give_bare_names(tmp_path, save, noise):
     save("about.csv", "file,label,patient\nx_007,b,1\ny_010.png,a,2\n")
     dataset = data.load(tmp_path)

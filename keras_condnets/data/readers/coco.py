@@ -35,6 +35,7 @@ def find_coco_files(folder: Path) -> list[Path]:
     """Those in `folder` and its subfolders. Beside files of instances, those for COCO's other tasks do not count."""
     with naming(folder):
         folders = [folder, *sorted(x for x in folder.iterdir() if x.is_dir() and not is_hidden(x.name))]
+        folders += [x / "annotations" for x in folders[1:] if (x / "annotations").is_dir()]
     listed = ([x for x in sorted(each.glob("*.[jJ][sS][oO][nN]")) if not is_hidden(x.name)] for each in folders)
     found = [file for files in listed if len(files) <= _MOST_FILES for file in files if is_coco(file)]
     return [file for file in found if not _OTHER_TASKS.fullmatch(file.stem)] or found
@@ -63,7 +64,7 @@ class _Images:
         """Those that share most of their path with `written`, and then with the annotation `file`."""
         if len(found := next(filter(None, map(self._by_tail.get, tails(written))), [])) < 2:
             return found
-        hints = {*file.stem.lower().split("_"), _split([file.stem])} - {""}
+        hints = {*file.stem.lower().split("_"), _split([file.stem, *file.parent.parts])} - {""}
 
         def fit(name: str) -> tuple[bool, ...]:
             folders = {word for part in name.split("/")[:-1] for word in (part.lower(), _split([part]))}
@@ -100,7 +101,7 @@ def list_coco(source: Path, paths: Sequence[Path], options: DataOptions) -> List
         if len(files) > 1 and not any(names for _, names in found):  # As when only one split was downloaded.
             problems.notes.add("COCO files whose images are not there, and that are left out", str(file))
             continue
-        split = _split([file.stem, file.parent.name]) if source.is_dir() else ""
+        split = _split([file.stem, *file.parent.parts]) if source.is_dir() else ""
         shared = {"mask": str(file)} | ({"split": split} if split else {})
         rows += [_columns(entry) | shared | {"image": names[0]} for entry, names in found if len(names) == 1]
         unclear = [f"{entry['file_name']}: {', '.join(names[:4])}" for entry, names in found if len(names) > 1]

@@ -101,19 +101,23 @@ def _joined(
     """A table's row for each image, by whichever column names the most of them. NaN where it has none."""
     try:
         with naming(file):
+            if not (root / file).stat().st_size:
+                return None
             rows = read_table(root / file, header_score(options), Problems("")).reset_index(drop=True)
     except InputError as error:
         problems.add_unusable("Tables that cannot be read", [error])
         return None
-    keys, best = [_keys(name) for name in images], (0, "", list[int]())
+    keys, best = [_keys(name) for name in images], ((0, False, False), "", list[int]())
     for column in rows:
         cells = rows[column].str.replace("\\", "/").str.removeprefix("./").map(text_key)
         # A cell may also give more of the path than the folder does. One that fits several rows says nothing.
         named = pd.concat([cells.str.replace(r".*/", "", regex=True).drop_duplicates(keep=False), cells])
         known = {cell: row for row, cell in named[~cells.duplicated(keep=False)[named.index].to_numpy()].items()}
         found = [next((known[key] for key in each if key in known), -1) for each in keys]
-        best = max(best, (len(set(found) - {-1}), column, found), key=lambda fit: fit[0])
-    if best[0] > len(images) / 2:
+        # Row numbers can fit numbered files by chance.
+        fit = len(set(found) - {-1}), bool(candidates("image", [column])), not cells.str.isdecimal().all()
+        best = max(best, (fit, column, found), key=lambda each: each[0])
+    if best[0][0] > len(images) / 2:
         problems.notes.add("Tables that add their columns to the folder's", f"{file}, by its column {best[1]!r}")
         return rows.reindex(best[2]).set_axis(images.index)
     groups = candidates("group", rows.columns)

@@ -240,7 +240,7 @@ class Annotations:
         for name, values in options.mask_values.items():
             names[named(*values)] = name
         kept = ~((names == _BACKGROUND) & as_objects & (roles < Role.REGION))
-        if as_objects and (roles == Role.CELL).any() and (spare := roles == Role.DRAWING).any():
+        if (roles == Role.CELL).any() and (spare := (roles == Role.DRAWING) & (as_objects | (keys == ""))).any():
             notes.append(f"its cells are the objects, so {spare.sum():,} annotation(s) that hold none are not used")
             kept &= ~spare
         needs_area = (roles >= Role.REGION) | (self._target != "points")
