@@ -36,8 +36,8 @@ Inputs: TypeAlias = PathLike | Array | Image.Image | Iterable[PathLike | Array |
 UNREADABLE = frozenset({".heic", ".avif", ".czi", ".nd2", ".mrxs"})
 """Images that cannot be read here. In a folder they fail like any bad file, so that none is skipped unnoticed."""
 _SUFFIXES = IMAGE_SUFFIXES | UNREADABLE
-TABLE = "predictions"
-EXTRAS = ("instances", "overlay", "probabilities")
+TABLE, NOVELTY = "predictions", "novelty"
+EXTRAS = ("instances", NOVELTY, "overlay", "probabilities")
 """These results are named `<name>.<extra>.<suffix>`, so no other image may get the name `<name>.<extra>`."""
 
 
@@ -205,7 +205,7 @@ def _named(items: list[Item]) -> list[Item]:
     """Names that differ even where letter case does not count. All that share a stem get a longer one."""
     spellings = [_spellings(item) for item in items]
     uses = Counter(key for names in spellings for key in {name.casefold() for name in names})
-    uses.update([TABLE, *(f"{item.name}.{extra}".casefold() for item in items for extra in EXTRAS)])
+    uses.update([TABLE, NOVELTY, *(f"{item.name}.{extra}".casefold() for item in items for extra in EXTRAS)])
     numbers = count(1)
 
     def unique(item: Item, names: list[str]) -> Item:
