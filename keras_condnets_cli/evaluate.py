@@ -52,17 +52,22 @@ def _print(report: "Report") -> None:
 
     metric, domains = report["metric"], report["domains"]
     others = [name for name in report["pooled"]["scores"] if name != metric]
-    others = others[: max(0, console.width - 54) // 11]  # In a narrow terminal, the rest is left to the files.
+    novel = ["Novelty", "Unfamiliar"] if report["pooled"]["novelty"] else []
+    # In a narrow terminal, the rest is left to the files.
+    others = others[: max(0, (console.width - 54) // 11 - len(novel))]
 
     def cells(summary: "Summary") -> list[str]:
         scores, interval = summary["scores"], span(summary["intervals"][metric]) or "-"
-        return [f"{summary['examples']:,}", percent(scores[metric]), interval, *(percent(scores[x], x) for x in others)]
+        row = [f"{summary['examples']:,}", percent(scores[metric]), interval, *(percent(scores[x], x) for x in others)]
+        if novelty := summary["novelty"]:
+            return [*row, f"{novelty['median']:.2f}", f"{novelty['unfamiliar']:.0%}"]
+        return row + ["-"] * len(novel)
 
     flags = {True: "seen", False: "unseen", None: ""}
     rows = [[name, flags[domain["seen"]], *cells(domain)] for name, domain in domains.items()]
     if len(domains) > 1:
         rows.append(["All images", "", *cells(report["pooled"])])
-    print_table(["Domain", "", "Images", words(metric), "Interval", *map(words, others)], rows, text_columns=2)
+    print_table(["Domain", "", "Images", words(metric), "Interval", *map(words, others), *novel], rows, text_columns=2)
     if len(domains) > 1 and (worst := report["worst_domain"]):
         say(f"Worst domain: {worst}, with {words(metric)} {percent(domains[worst]['scores'][metric])}.")
     for subject, sentence in notes(report).items():

@@ -118,3 +118,27 @@ def _summarize(results: Sequence["Prediction"], out: Path) -> None:
         say(f"Objects were taken to be {ends} px across.")
     if kept := sum(result.kept for result in results):
         say(f"An earlier run had already done {counted(kept, 'image')}, with the same model, options and pixels.")
+    if scored := [result for result in results if result.novelty is not None]:
+        _summarize_novelty(scored, out)
+
+
+def _summarize_novelty(results: Sequence["Prediction"], out: Path) -> None:
+    from keras_condnets.evaluation.report import counted
+    from keras_condnets.inference.novelty import UNFAMILIAR
+
+    tiled = {result: tiles[:, 4] > UNFAMILIAR for result in results if (tiles := result.novelty_tiles) is not None}
+    if tables := [result.files["novelty"] for result, flags in tiled.items() if flags.any()]:
+        flagged, total = sum(flags.sum() for flags in tiled.values()), sum(map(len, tiled.values()))
+        say(f"Unfamiliar: {flagged:,} of {counted(total, 'tile')}, in {tables[0]}{', ...' if len(tables) > 1 else ''}")
+    unfamiliar, beyond = (sum((result.novelty or 0) > end for result in results) for end in (UNFAMILIAR, 1))
+    message = f"Unfamiliar: {unfamiliar:,} of {counted(len(results), 'image')}, in {out / 'novelty.csv'}."
+    if unfamiliar:
+        message += (
+            " Do not trust the predictions for unfamiliar images: they seem to be of another kind than the model was "
+            f"trained on. Look at {max(results, key=lambda result: result.novelty or 0).path}, and check the model, "
+            "--pixel-size and --bands. For the right kind from a new camera, run `keras-condnets adapt`. For another "
+            "kind, label some and run `keras-condnets train`."
+        )
+    elif 2 * beyond > len(results):
+        message += " Most lie beyond the training data, as from a new camera. `keras-condnets adapt` may help."
+    say(message)

@@ -35,14 +35,18 @@ def other_camera(image: Array, random: Generator) -> Array:
 
 
 def other_appearance(image: Array, random: Generator) -> Array:
-    """From another camera, and also faded, tinted, perhaps inverted, and mostly over a fainter background."""
+    """From another camera, and also faded, tinted, perhaps inverted or unevenly lit, and mostly over clutter."""
     x, channels = other_camera(image, random), image.shape[-1]
     mean, gain = _mean(x), random.choice([-1, 1]) * _log_uniform(0.25, 1, random) * random.uniform(0.5, 1, channels)
     x = (x - mean) * gain.astype(np.float32)
+    if random.random() < 0.5:
+        x *= np.exp(_fractal(len(x), 1, random, roughest=1.5) * random.uniform(0, 0.6))
+    if random.random() < 0.3:
+        x = _blurred(x, random.uniform(0.5, 1.5))
     if random.random() < 0.7:
         clutter = 255 * _scene(len(x), channels, random)
         clutter -= _mean(clutter)
-        x += clutter * min(1, random.uniform(0, 0.8) * x.std() / (clutter.std() + 1e-3))
+        x += clutter * min(1, random.uniform(0, 1) * x.std() / (clutter.std() + 1e-3))
     return _pixels(x + mean + (255 * _palette(1, channels, random)[0] - mean) * random.uniform(0.3, 1))
 
 
@@ -80,12 +84,12 @@ def _clouds(side: int, channels: int, random: Generator) -> Array:
     return np.asarray(colours[0] + noise @ ((colours[1:] - colours[0]) * np.array([[1], [0.3], [0.1]], np.float32)))
 
 
-def _fractal(side: int, channels: int, random: Generator) -> Array:
+def _fractal(side: int, channels: int, random: Generator, roughest: float = 0.2) -> Array:
     """Noise of unit variance, from white to very smooth."""
     frequency = np.hypot(fft.fftfreq(side)[:, None] * _log_uniform(0.6, 1.6, random), fft.rfftfreq(side))
     frequency[0, 0] = np.inf
     spectrum = fft.rfft2(random.standard_normal((channels, side, side), np.float32))
-    noise = fft.irfft2(spectrum * frequency.astype(np.float32) ** -random.uniform(0.2, 2.5), (side, side))
+    noise = fft.irfft2(spectrum * frequency.astype(np.float32) ** -random.uniform(roughest, 2.5), (side, side))
     return np.asarray(noise / (noise.std() + 1e-9)).transpose(1, 2, 0)
 
 

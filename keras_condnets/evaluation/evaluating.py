@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from itertools import pairwise
 from typing import Any
 
 import keras
@@ -18,6 +19,7 @@ from keras_condnets.evaluation.report import (
     DomainSummary,
     Example,
     Gap,
+    NoveltySummary,
     Report,
     Summary,
     calibration_bins,
@@ -29,6 +31,7 @@ from keras_condnets.evaluation.report import (
 from keras_condnets.evaluation.scoring import LEVEL, dataset_stats, interleaved, intervals, resampling_units
 from keras_condnets.evaluation.views import Panel, View, view_of
 from keras_condnets.inference import Predictor
+from keras_condnets.inference.novelty import NoveltyScore, joint_score
 from keras_condnets.models.adapt import with_both_classes
 from keras_condnets.storage import refuse_to_overwrite, write_json, write_text
 from keras_condnets.tasks.task import Tally, rows_of
@@ -106,10 +109,13 @@ def evaluate(
     selection = select_rows(network, origin, source, dataset, split)
     dataset, seen = selection.dataset.read_as(task.description), selection.seen
     task.check(next(predictor.probabilities(dataset.select([0]).sources())))
-    stats = dataset_stats(predictor, dataset, progress=True)
+    with predictor.tallying() as tallies:
+        stats = dataset_stats(predictor, dataset, progress=True)
+    ends = [0, *np.cumsum(dataset.depths)]
+    novelties = [joint_score(tallies[start:stop]) for start, stop in pairwise(ends)]
 
     units, unit = resampling_units(dataset)
-    summarize = _Summarizer(view, stats, units, resamples, seed)
+    summarize = _Summarizer(view, stats, novelties, units, resamples, seed)
     members = dataset.table.groupby("domain").indices
     unseen = [name for name in members if seen[name] is False]
     reference = card["validation"].get(metric) if card else None
@@ -165,7 +171,10 @@ def evaluate(
 class _Summarizer:
     """Scores and intervals of any rows. One domain is often all the unseen rows too, so results are kept."""
 
-    def __init__(self, view: View, stats: Tally, units: Array, resamples: int, seed: int) -> None:
+    def __init__(
+        self, view: View, stats: Tally, novelties: list[NoveltyScore | None], units: Array, resamples: int, seed: int
+    ) -> None:
+        self.novelties = novelties
         self.view, self.stats, self.units, self.resamples, self.seed = view, stats, units, resamples, seed
         self._known: dict[bytes, Summary] = {}
 
@@ -175,8 +184,16 @@ class _Summarizer:
             scores = self.view.task.scores(stats)
             found = intervals(self.view.scorer(stats), units, self.resamples, self.seed)
             bounds = {name: found.get(name) for name in scores}
-            self._known[key] = Summary(examples=len(rows), units=len(set(units)), scores=scores, intervals=bounds)
+            self._known[key] = Summary(
+                examples=len(rows), units=len(set(units)), scores=scores, intervals=bounds, novelty=self._novelty(rows)
+            )
         return self._known[key]
+
+    def _novelty(self, rows: Array) -> NoveltySummary | None:
+        if not (known := [score for row in rows if (score := self.novelties[row])]):
+            return None
+        novelty, unfamiliar = np.transpose(known)
+        return {"median": float(np.median(novelty)), "unfamiliar": float(unfamiliar.sum() / len(rows))}
 
 
 def _gap(validation: float | None, unseen: Summary, metric: str) -> Gap | None:

@@ -78,7 +78,8 @@ def require_model_and_data(model: object, source: object) -> None:
 
 def options_in(table: Mapping[str, Any]) -> dict[str, Any]:
     """The `DataOptions` that a table of a recipe sets."""
-    defaults = {key: [] if field.default == () else field.default for key, field in DataOptions.model_fields.items()}
+    defaults = {key: field.default for key, field in DataOptions.model_fields.items()}
+    defaults |= {key: [] for key, default in defaults.items() if default == ()}  # As TOML has it.
     return {key: value for key, value in table.items() if key in defaults and value != defaults[key]}
 
 

@@ -8,6 +8,7 @@ import numpy as np
 from typing_extensions import TypedDict
 
 from keras_condnets.evaluation.scoring import FEWEST_UNITS, Interval
+from keras_condnets.inference.novelty import UNFAMILIAR
 from keras_condnets.tasks.metrics import ratio, shown
 from keras_condnets.types import Array
 from keras_condnets.zoo.cards import Scores
@@ -50,6 +51,12 @@ def listed_uses(counts: Mapping[str, int]) -> str:
     return " and ".join(f"{counted(count, 'image')} {USES[use]}" for use, count in counts.items() if count)
 
 
+class NoveltySummary(TypedDict):
+    median: float
+    unfamiliar: float
+    """The share of the examples that seem to be of another kind than the training data."""
+
+
 class Summary(TypedDict):
     """The scores of some rows, as fractions."""
 
@@ -58,6 +65,8 @@ class Summary(TypedDict):
     """How many groups, or else images, the intervals were drawn from."""
     scores: Scores
     intervals: dict[str, Interval]
+    novelty: NoveltySummary | None
+    """`None` if the model does not know its training data."""
 
 
 class DomainSummary(Summary):
@@ -163,7 +172,7 @@ def calibration_bins(reliability: Array | None) -> list[CalibrationBin]:
 
 
 def notes(report: Report) -> dict[str, str]:
-    """By subject: which rows were scored and how they were read, the gap, and the intervals."""
+    """By subject: which rows were scored and how they were read, the gap, the novelty and the intervals."""
     carried = report["data"]["options_from_recipe"].items()
     options = ", ".join(f"{key} = {json.dumps(value, ensure_ascii=False)}" for key, value in carried)
     sentences = {
@@ -171,6 +180,7 @@ def notes(report: Report) -> dict[str, str]:
         "Options": options and f"From the model's recipe: {options}.",
         "Domains": _UNNAMED if list(report["domains"]) == [report["data"]["name"]] else "",
         "Gap": _gap(report),
+        "Novelty": _novelty(report),
         "Intervals": _intervals(report),
     }
     return {subject: sentence for subject, sentence in sentences.items() if sentence}
@@ -192,6 +202,16 @@ def _gap(report: Report) -> str:
     if seen == {True}:
         return "Unknown, because the model has seen every one of these domains."
     return f"Unknown, because {metric} is undefined on the validation data or on the unseen domains."
+
+
+def _novelty(report: Report) -> str:
+    if not (pooled := report["pooled"]["novelty"]):
+        return ""
+    flagged = round(pooled["unfamiliar"] * report["pooled"]["examples"])
+    return (
+        f"The median for each domain, where 1 is the edge of the training data. Above {UNFAMILIAR:g}, an image seems "
+        f"to be of another kind: {flagged:,} of {report['pooled']['examples']:,} here."
+    )
 
 
 def _intervals(report: Report) -> str:

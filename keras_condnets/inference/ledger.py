@@ -106,7 +106,7 @@ class Folder:
                 raise InputError(f"Its result would replace the input {path}. Choose another folder.")
             if path.is_dir():
                 raise InputError(f"Its result would replace the folder {path}. Choose another folder.")
-            if not self._is_untouched(name):
+            if not self.is_untouched(name):
                 refuse_to_overwrite(path, overwrite=self.overwrite)
 
     def draft(self) -> Path:
@@ -124,7 +124,7 @@ class Folder:
             files = {kind: file for kind, file in alike.files.items() if self._has(*file)} | files
         before, names = self.entries.get(entry.name), {name for name, _ in files.values()}
         for name, _ in before.files.values() if before else ():
-            if name not in names and name.casefold() not in self._inputs and self._is_untouched(name):
+            if name not in names and name.casefold() not in self._inputs and self.is_untouched(name):
                 (self.root / name).unlink()
         # The ledger is written first. A job killed in between leaves an entry that lacks a file, never an unknown file.
         entry = replace(entry, files=files, release=__version__)
@@ -143,7 +143,7 @@ class Folder:
             for entry in self.entries.values()
             if entry.name not in names
             and (entry.settings != self.settings or not self._inputs.isdisjoint(map(str.casefold, entry.inputs)))
-            for path in self._present(entry)
+            for path in self.present(entry)
         ]
 
     def _remove_drafts(self) -> None:
@@ -152,12 +152,12 @@ class Folder:
         with suppress(OSError):
             self._drafts.rmdir()
 
-    def _present(self, entry: Entry) -> list[Path]:
+    def present(self, entry: Entry) -> list[Path]:
         return [path for name, _ in entry.files.values() if (path := self.root / name).exists()]
 
     def _check_claim(self, name: str, keys: Collection[str]) -> None:
         entry = self.entries.get(name)
-        if self.overwrite or not entry or not (present := self._present(entry)):
+        if self.overwrite or not entry or not (present := self.present(entry)):
             return
         if entry.settings != self.settings:
             origin = "with another model or other options"
@@ -175,7 +175,7 @@ class Folder:
     def _has(self, name: str, digest: str) -> bool:
         return (self.root / name).is_file() and sha256(self.root / name) == digest
 
-    def _is_untouched(self, name: str) -> bool:
+    def is_untouched(self, name: str) -> bool:
         path = self.root / name
         return path.is_file() and name in self._written and sha256(path) in self._written[name]
 

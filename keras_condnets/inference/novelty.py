@@ -4,13 +4,17 @@ A level is the base 2 logarithm of a novelty. A classifier gives one for an imag
 """
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import keras
 import numpy as np
 
+from keras_condnets.data import Georeference
+from keras_condnets.data.images.geo import WGS84
 from keras_condnets.data.images.regions import Window
+from keras_condnets.inference import formats
 from keras_condnets.layers.feature_summary import FeatureSummary
 from keras_condnets.types import Array, Size, Tensor
 
@@ -18,8 +22,8 @@ UNFAMILIAR = 2.0
 """The novelty above which an image is taken to be of another kind."""
 CELL, WINDOW = 16, 5
 """The side of a cell in pixels at working scale, and the side in cells of what its features are averaged over."""
-TILE = 256
-"""The side, at working scale, of the parts of a large image that each get a novelty."""
+LARGE, TILE = 1024, 256
+"""An image with a side of over `LARGE` pixels also gets a novelty for each `TILE` x `TILE` at working scale."""
 HIGHEST_LEVEL = 3.0
 """Levels are squashed below this, so that a blank margin or a label cannot outweigh the rest of an image."""
 
@@ -78,7 +82,7 @@ class NoveltyTally:
             ]
         )
         self.total, self.count = self.total + float(sums[0].sum()), self.count + int(sums[1].sum())
-        if self.tiled and max(size) > TILE:
+        if self.tiled and max(size) > LARGE:
             self._grid(size, TILE)[:, rows[:, None], columns] += sums
 
     @property
@@ -86,13 +90,14 @@ class NoveltyTally:
         """`None` if the model saw no pixel, as in an image that is all nodata."""
         return NoveltyScore.at(self.total / self.count) if self.count else None
 
-    def tiles(self, size: Size) -> tuple[Array, tuple[float, float]] | None:
-        """Each tile's novelty, NaN where the model saw nothing, and a tile's height and width in an image of `size`."""
+    def tiles(self, size: Size) -> Array | None:
+        """Rows of x, y, width, height and novelty, in an image of `size`, for the tiles of which the model saw any."""
         if self._sums is None:
             return None
-        with np.errstate(invalid="ignore"):
-            novelty = np.exp2(self._sums[0] / self._sums[1], dtype=np.float32)
-        return novelty, (self._side * size[0] / self._size[0], self._side * size[1] / self._size[1])
+        cells, (total, count) = np.argwhere(self._sums[1]), self._sums[:, self._sums[1] > 0]
+        step = self._side * np.divide(size, self._size)
+        starts, stops = (np.minimum(np.rint((cells + end) * step), size)[:, ::-1] for end in (0, 1))
+        return np.column_stack([starts, stops - starts, np.exp2(total / count)])
 
     def _grid(self, size: Size, side: int) -> Array:
         if self._sums is None:
@@ -106,3 +111,25 @@ def joint_score(tallies: Iterable[NoveltyTally]) -> NoveltyScore | None:
     for tally in tallies:
         joint.total, joint.count = joint.total + tally.total, joint.count + tally.count
     return joint.score
+
+
+def as_cells(novelty: float) -> tuple[str, str]:
+    """The `novelty` and `unfamiliar` columns of a table."""
+    return f"{novelty:.6f}", str(novelty > UNFAMILIAR)
+
+
+def write_tiles(path: Path, tiles: Array, georeference: Georeference | None) -> None:
+    """In a geo-referenced image each tile also gets the place of its centre, so that a GIS can open the table."""
+    header = ["x", "y", "width", "height", "novelty", "unfamiliar"]
+    rows: Iterator[tuple[object, ...]] = ((*map(int, tile[:4]), *as_cells(tile[4])) for tile in tiles)
+    if georeference:
+        from rasterio.warp import transform
+
+        places = transform(georeference.crs, WGS84, *georeference.to_map(tiles[:, :2] + tiles[:, 2:4] / 2 - 0.5).T)
+        header += ["longitude", "latitude"]
+        rows = ((*row, round(x, 7), round(y, 7)) for row, x, y in zip(rows, *places, strict=True))
+    formats.write_table(path, header, rows)
+
+
+def read_tiles(path: Path) -> Array:
+    return np.loadtxt(path, delimiter=",", skiprows=1, usecols=range(5), ndmin=2)

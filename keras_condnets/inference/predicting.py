@@ -24,9 +24,10 @@ from keras_condnets.data.images.volume import Slice
 from keras_condnets.errors import InputError, as_path, naming, require_type
 from keras_condnets.inference import formats
 from keras_condnets.inference.diameters import Diameter, as_diameter
-from keras_condnets.inference.inputs import TABLE, Inputs, Item, is_single, list_items
+from keras_condnets.inference.inputs import NOVELTY, TABLE, Inputs, Item, is_single, list_items
 from keras_condnets.inference.ledger import Entry, Folder, job_settings
 from keras_condnets.inference.network import Network, assumptions, fingerprint
+from keras_condnets.inference.novelty import LARGE, NoveltyTally, as_cells, read_tiles, write_tiles
 from keras_condnets.inference.predictor import InferenceStep, Predictor, Steps, run_overlapped, then
 from keras_condnets.inference.vectors import Outlining
 from keras_condnets.inference.volumes import volume_writer
@@ -67,7 +68,7 @@ class Prediction:
         page: Which page of a TIFF stack it is, counted from 0.
         class_names: The classes, in the order of `probabilities` and of the values in `mask`.
         files: Its files, by kind: "mask", "instances", "points", "probabilities", "patches", "overlay", "geojson",
-            "geopackage".
+            "geopackage", "novelty".
         kept: Whether an earlier run had already made this very result.
         label: A classifier's class for the image, or other values as text. None for a map of patches.
         probability: That class's probability.
@@ -75,6 +76,9 @@ class Prediction:
         diameter: That of its objects in pixels, as it was given or estimated.
         patch_size: For a map of patches, the height and width of one, in the image's pixels.
         modality: For a volume, whether it was read as "ct" or as "mri". Its arrays have the axes of its file.
+        novelty: How unlike the training data it is, where 1 is the edge of that. None if the model does not know its
+            training data (see `fit_novelty`), or the image is all nodata.
+        unfamiliar: Whether the novelty is above 2, so that this seems to be another kind of image altogether.
     """
 
     name: str
@@ -89,6 +93,8 @@ class Prediction:
     modality: str | None = None
     count: int | None = None
     diameter: float | None = None
+    novelty: float | None = None
+    unfamiliar: bool | None = None
     _arrays: Mapping[str, Any] = field(default_factory=dict, repr=False)
 
     @property
@@ -118,6 +124,11 @@ class Prediction:
     def points(self) -> Array:
         """`(n, 3)` rows of x, y and score. The centre of the image's top left pixel is (0, 0)."""
         return self._array("points", formats.read_points, "Only a detection model gives them.")
+
+    @property
+    def novelty_tiles(self) -> Array | None:
+        """For a large image or a map of patches, `(n, 5)` rows of x, y, width, height and novelty."""
+        return read_tiles(self.files[NOVELTY]) if NOVELTY in self.files else self._arrays.get(NOVELTY)
 
     def _array(self, kind: str, read: Callable[[Path], Array], advice: str) -> Array:
         if kind in self._arrays:
@@ -158,8 +169,10 @@ class PredictionJob:
     leftovers: list[Path] = field(default_factory=list, init=False)
     _unfinished: ExitStack = field(default_factory=ExitStack, init=False)
     _keys: dict[Item, str] = field(default_factory=dict, init=False)
+    _summary: str | None = field(default=None, init=False)
 
     def run(self, items: Sequence[Item]) -> None:
+        self._summary = self.predictor.summary_digest
         if (folder := self.folder) is None:
             self._run(items)
             return
@@ -167,11 +180,12 @@ class PredictionJob:
         claims = {item.name: [key] for item, key in self._keys.items()}
         tables = {} if self.predictor.task.dense else {TABLE: list(self._keys.values())}
         with folder.claimed(claims | tables):
-            folder.check_free(f"{name}.csv" for name in tables)
+            folder.check_free(f"{name}.csv" for name in [*tables, *([NOVELTY] if self._summary else [])])
             self._run(items)
             if tables:
                 self._tabulate(folder)
-            self.leftovers = folder.leftovers(claims | tables)
+            self._tabulate_novelty(folder)
+            self.leftovers = folder.leftovers({*claims, *tables, NOVELTY})
 
     def _run(self, items: Sequence[Item]) -> None:
         content = lru_cache(maxsize=1)(_content)  # The pages of a stack follow each other.
@@ -193,6 +207,21 @@ class PredictionJob:
             folder.commit(entry, {"table": (f"{TABLE}.csv", draft)})
         elif (earlier := folder.entries.get(TABLE)) and set(earlier.inputs) <= set(map(self._keys.get, self.results)):
             folder.commit(Entry(TABLE, "", []), {})  # Every image that it labels now has a map instead.
+
+    def _tabulate_novelty(self, folder: Folder) -> None:
+        """A row for every image that has results in the folder, also from earlier jobs."""
+        own = {item.name: (item, result.novelty) for item, result in self.results.items()}
+        found = {
+            name: (entry.facts["path"], entry.facts[NOVELTY])
+            for name, entry in folder.entries.items()
+            if name not in own and NOVELTY in entry.facts and folder.present(entry)
+        }
+        rows = [(path, *as_cells(novelty)) for path, novelty in (found | own).values() if novelty is not None]
+        if self._summary or (NOVELTY in folder.entries and folder.is_untouched(f"{NOVELTY}.csv")):
+            drafts = {"table": (f"{NOVELTY}.csv", folder.draft())} if rows or self._summary else {}
+            for _, draft in drafts.values():
+                formats.write_table(draft, ("path", "novelty", "unfamiliar"), rows)
+            folder.commit(Entry(NOVELTY, folder.settings if drafts else "", []), drafts)
 
     def _guarded(self, item: Item, content: Callable[[Path], str]) -> Steps:
         """The steps of one image. The first `InputError` in reading or finishing them ends it."""
@@ -226,7 +255,8 @@ class PredictionJob:
         if folder:
             with naming(str(item)):
                 stamp = _array_content(item.array, self.reading) if item.array else " ".join(map(content, item.files))
-            entry = Entry(item.name, folder.settings, [self._keys[item]], f"{stamp} {item.page}", self.extras)
+            stamp += f" {item.page} {self._summary}" if self._summary else f" {item.page}"
+            entry = Entry(item.name, folder.settings, [self._keys[item]], stamp, self.extras)
             if earlier := folder.current(entry):
                 yield then(partial(self._keep, item, earlier))
                 return
@@ -237,9 +267,11 @@ class PredictionJob:
             if folder:
                 folder.check_free(item.name + suffix for suffix in writer.suffixes.values())
             yield then(partial(self._unfinished.enter_context, writer.open_files))
+            tiled = max(source.size) > LARGE and not isinstance(source.stored, Slice)
+            tally, pixels = NoveltyTally(tiled) if self._summary else None, source.size[0] * source.size[1]
             for step in writer.steps():
-                yield step._replace(finish=partial(self._counted, step, source.size[0] * source.size[1]))
-        yield then(partial(self._conclude, item, writer, entry))
+                yield step._replace(finish=partial(self._counted, step, pixels), tally=tally)
+        yield then(partial(self._conclude, item, writer, entry, tally))
 
     def _kind(self, source: ImageSource) -> type[Writer]:
         task = self.predictor.task
@@ -258,16 +290,28 @@ class PredictionJob:
         self._record(item, entry, {}, kept=True)
         self.advance(1)
 
-    def _conclude(self, item: Item, writer: Writer, entry: Entry | None) -> None:
+    def _conclude(self, item: Item, writer: Writer, entry: Entry | None, tally: NoveltyTally | None) -> None:
         self._unfinished.close()
+        if tally and (score := tally.score):
+            writer.facts |= {NOVELTY: score.novelty, "unfamiliar": score.unfamiliar, "path": str(item)}
+            if (tiles := tally.tiles(writer.source.size)) is not None:
+                self._add_tiles(writer, tiles)
         entry = replace(entry or Entry(item.name, "", []), facts=writer.facts)
         if self.folder:
             drafts = {kind: (item.name + writer.suffixes[kind], draft) for kind, draft in writer.drafts.items()}
             entry = self.folder.commit(entry, drafts)
         self._record(item, entry, writer.arrays)
 
+    def _add_tiles(self, writer: Writer, tiles: Array) -> None:
+        if self.folder:
+            writer.suffixes[NOVELTY], writer.drafts[NOVELTY] = f".{NOVELTY}.csv", self.folder.draft()
+            write_tiles(writer.drafts[NOVELTY], tiles, writer.source.georeference)
+        else:
+            writer.arrays[NOVELTY] = tiles
+
     def _record(self, item: Item, entry: Entry, arrays: dict[str, Array], kept: bool = False) -> None:
         facts = dict(entry.facts)
+        facts.pop("path", None)
         if "probabilities" in facts:
             arrays = {"probabilities": np.array(facts.pop("probabilities"), np.float32)}
         if "patch_size" in facts:

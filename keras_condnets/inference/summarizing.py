@@ -166,9 +166,9 @@ def _crop(read: Reader, size: Size, side: int, random: Generator) -> Array:
 def _view(piece: Array, side: int, kind: int, dense: bool, random: Generator) -> Array:
     if kind == MADE_UP:
         return synthetic.other_kind(side, piece.shape[-1], random)
-    # A classifier's images are framed alike by any camera.
     wanted = side if kind == CLEAN else round(side * ZOOM ** (random.uniform(-1, 1) * (1 if dense else 0.75)))
-    lacking = [max(0, wanted - length) for length in piece.shape[:2]]
+    slack = 0 if dense or kind == CLEAN else side // 8  # For a classifier's object to be off centre.
+    lacking = [max(0, wanted + slack - length) for length in piece.shape[:2]]
     piece = np.pad(piece, [*((n // 2, n - n // 2) for n in lacking), (0, 0)], "symmetric")
     top, left = (random.integers(length - wanted + 1) for length in piece.shape[:2])
     view = at_size(piece[top : top + wanted, left : left + wanted].astype(np.float32), (side, side))

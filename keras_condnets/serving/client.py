@@ -60,6 +60,7 @@ class Client:
         channels: The number of channels that it takes.
         max_pixels: The most pixels that it takes in one image or tile.
         fingerprint: A hash of its weights and description.
+        summary_digest: A hash of its summary of training features. Without one it gives no novelty.
     """
 
     def __init__(self, transport: "Rest | Grpc", url: str) -> None:
@@ -71,8 +72,19 @@ class Client:
             raise
         self.description, self.channels = manifest.description, manifest.channels
         self.max_pixels, self.fingerprint = manifest.max_tile_pixels, manifest.fingerprint
+        self.summary_digest = manifest.summary
 
     def __call__(self, images: ArrayLike) -> Array:
+        return protocol.unpack(self._run(images)["probabilities_bytes"])
+
+    def with_novelty(self, images: ArrayLike) -> tuple[Array, Array]:
+        """The probabilities, and the `novelty.levels` of each image or of each of its cells."""
+        if not self.summary_digest:
+            raise InputError(f"{self.url} gives no novelty. Call kc.fit_novelty on the model, and export it again.")
+        reply = self._run(images)
+        return protocol.unpack(reply["probabilities_bytes"]), protocol.unpack(reply["novelty_levels_bytes"])
+
+    def _run(self, images: ArrayLike) -> dict[str, bytes]:
         expected = f"Expected images as numbers of shape (batch, height, width, {self.channels})."
         try:
             batch = np.asarray(images)
@@ -88,7 +100,7 @@ class Client:
                 f"{self.url}: The server has moved on to another version of the model, and one result must not mix "
                 "two. Connect again, or add /versions/N to the URL."
             )
-        return protocol.unpack(reply["probabilities_bytes"])
+        return reply
 
     def close(self) -> None:
         self._transport.close()

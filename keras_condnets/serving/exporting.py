@@ -15,7 +15,9 @@ import tensorflow as tf
 
 from keras_condnets import zoo
 from keras_condnets.errors import InputError, as_path, naming, require_count, require_type, unknown
+from keras_condnets.inference.network import KerasNetwork
 from keras_condnets.models.adapt import taking_pixels, with_both_classes
+from keras_condnets.models.features import carry_summary, current_summary
 from keras_condnets.models.graph import in_float32
 from keras_condnets.models.portable import portable
 from keras_condnets.serving import saved_model
@@ -103,9 +105,8 @@ def export(
     with tempfile.TemporaryDirectory() as scratch:
         draft = Path(scratch, "version")
         draft.mkdir()
-        # REST has no half precision, and a stock server lacks some of its ops.
         try:
-            chosen.write(portable(in_float32(taking_pixels(network))), manifest, draft)
+            chosen.write(_converted(network, manifest), manifest, draft)
         except tf.errors.OpError as error:  # TensorFlow reports a full disk in its own classes.
             raise InputError(f"Cannot export {network.name}: {error.message[-300:]}. Nothing was written.") from error
         extras = draft / saved_model.EXTRAS
@@ -185,6 +186,14 @@ def _check_folder(folder: Path, chosen: ExportFormat) -> None:
                 raise InputError(f"{folder} holds {name} versions, and a server cannot mix formats. Choose another.")
 
 
+def _converted(model: keras.Model, manifest: Manifest) -> keras.Model:
+    """REST has no half precision, and a stock server lacks some ops. The features stay, though the weights may not."""
+    converted = portable(in_float32(taking_pixels(model)))
+    if converted is not model and manifest.summary and (summary := current_summary(model)):
+        carry_summary(converted, summary)
+    return converted
+
+
 def _manifest(model: keras.Model, max_pixels: int | None) -> Manifest:
     _, height, width, channels = sample_requests(model).shape
     if max_pixels is not None and max_pixels < height * width:
@@ -195,8 +204,9 @@ def _manifest(model: keras.Model, max_pixels: int | None) -> Manifest:
     limit = int(max_pixels or 0) or (MAX_PIXELS if shrinks else MAX_NETWORK_PIXELS)
     # Whatever the server would make of an image itself, a client may send it too.
     tile_limit = max(MAX_NETWORK_PIXELS, math.prod(task.working_size((1, 1)))) if shrinks else limit
-    fingerprint = model_fingerprint(task.description, model.get_weights())
-    return Manifest(task.description, channels, limit, tile_limit, fingerprint)
+    digest = KerasNetwork(model).summary_digest if current_summary(model) else None
+    fingerprint = model_fingerprint(task.description, model.get_weights(), digest)
+    return Manifest(task.description, channels, limit, tile_limit, fingerprint, digest)
 
 
 def versions(folder: Path) -> list[Path]:

@@ -33,6 +33,7 @@ class Manifest:
         max_pixels: The limit for an image as it is sent.
         max_tile_pixels: The limit for an image that is at working scale already.
         fingerprint: A hash of the weights and the description, by which a client notices a change of version.
+        summary: A hash of its summary of training features, if it has one and so replies with a novelty.
     """
 
     description: Description
@@ -40,6 +41,7 @@ class Manifest:
     max_pixels: int
     max_tile_pixels: int
     fingerprint: str
+    summary: str | None = None
 
     def to_json(self) -> dict[str, Any]:
         return {"format": FORMAT, **asdict(self)}

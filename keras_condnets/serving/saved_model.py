@@ -27,7 +27,7 @@ def write(model: keras.Model, manifest: Manifest, folder: Path) -> None:
     """Write the SavedModel, its warm-up records and a sample request. Then reload it and replay those records."""
     signatures = Signatures(KerasNetwork(model), manifest)
     with verify.naming_the_layer(model, _trial):
-        scan(signatures.forward.graph.as_graph_def())
+        scan(signatures.traced.graph.as_graph_def())
         archive = keras.export.ExportArchive()
         archive.track(model)
         for name, (run, spec) in signatures.endpoints().items():
@@ -102,11 +102,18 @@ def _verify(model: keras.Model, signatures: Signatures, folder: Path, batches: d
     compare(protocol.unpack(replies[TILES]["probabilities_bytes"][0]), expected)
     verify.check_last_layer(model, expected)
     image = central_crop(images, crop)[0].numpy() if crop else images[0]
-    (predicted,) = signatures.predictor.probabilities([(image, None)])
+    with signatures.predictor.tallying() as tallies:
+        (predicted,) = signatures.predictor.probabilities([(image, None)])
+    for score in filter(None, (tally.score for tally in tallies)):
+        compare(replies[PIXELS]["novelty"], np.array([score.novelty]))
     at_full_size = np.asarray(resample(predicted, images.shape[1:3])) if signatures.task.dense else predicted
     compare(replies[PIXELS]["probabilities"][0], at_full_size)
     for name, found in replies.get(BYTES, {}).items():
-        if name in ("probabilities", "coverage"):  # Unlike a label or a count, these do not jump at the threshold.
+        if name in (
+            "probabilities",
+            "coverage",
+            "novelty",
+        ):  # Unlike a label, these do not jump at a threshold.
             compare(found, replies[PIXELS][name])
 
 

@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from keras_condnets.inference import Predictor
 from keras_condnets.inference.network import KerasNetwork
+from keras_condnets.inference.novelty import CELL, UNFAMILIAR
 from keras_condnets.inference.tiling import Blended
 from keras_condnets.serving.decoding import decode, only_if, reads_files, within_limit
 from keras_condnets.serving.protocol import BYTES, DESCRIBE, INPUTS, PIXELS, TILES, Manifest
@@ -87,7 +88,8 @@ class Signatures:
     def __init__(self, network: KerasNetwork, manifest: Manifest) -> None:
         self.predictor, self.manifest = Predictor(network), manifest
         self.task, self.channels = self.predictor.task, network.channels
-        self.spec, self.forward = network.spec, network.forward
+        self.spec, self.scored = network.spec, bool(network.scored)
+        self.traced = network.scored or network.forward
 
     def endpoints(self) -> dict[str, tuple[Callable[[Tensor], Outputs], tf.TensorSpec]]:
         on_strings = {TILES: self.tiles, DESCRIBE: self.describe}
@@ -118,8 +120,9 @@ class Signatures:
             words = tf.io.decode_raw(packed, "int32")
             values = within_limit(words[4:], words[1], words[2], self.manifest.max_tile_pixels)
             images = tf.ensure_shape(tf.reshape(tf.bitcast(values, "float32"), words[:4]), self.spec.shape)
-            reply = tf.io.serialize_tensor(self.forward(images))
-            return {"probabilities_bytes": reply, "fingerprint": tf.constant(self.manifest.fingerprint)}
+            outputs = map(tf.io.serialize_tensor, tf.nest.flatten(self.traced(images)))
+            reply = dict(zip(("probabilities_bytes", "novelty_levels_bytes"), outputs, strict=False))
+            return reply | {"fingerprint": tf.constant(self.manifest.fingerprint)}
 
         return each(run, batches)
 
@@ -128,22 +131,36 @@ class Signatures:
         return {name: tf.fill(tf.shape(anything), text) for name, text in facts.items()}
 
     def _respond(self, items: Tensor, read: Callable[[Tensor], Tensor], pick: Callable[[Reply], Outputs]) -> Outputs:
-        def reply(probabilities: Tensor, size: GraphSize) -> Outputs:
-            return pick(REPLIES[self.task.output](self.task, probabilities, size))
+        def reply(output: Tensor, size: GraphSize) -> Outputs:
+            outputs = pick(REPLIES[self.task.output](self.task, output[..., :-1] if self.scored else output, size))
+            if not self.scored:
+                return outputs
+            novelty = 2 ** tf.cast(tf.reduce_mean(tf.cast(output[..., -1], "float64")), "float32")
+            return outputs | {"novelty": novelty, "unfamiliar": novelty > UNFAMILIAR}
 
         def alone(item: Tensor) -> Outputs:
             image = read(item)
-            return reply(self._probabilities(self._at_working_scale(image)), size_of(image))
+            return reply(self._output(self._at_working_scale(image)), size_of(image))
 
         if not self.spec.shape[1:].is_fully_defined():
             return each(alone, items)
         batch = each(lambda item: {"image": self._at_working_scale(read(item))}, items)["image"]
-        return each(lambda probabilities: reply(probabilities, self.spec.shape[1:3]), self.forward(batch))
+        return each(lambda output: reply(output, self.spec.shape[1:3]), self._forward(batch))
 
-    def _probabilities(self, image: Tensor) -> Tensor:
+    def _forward(self, images: Tensor) -> Tensor:
+        """The probabilities, with the novelty level as one more channel if there is one."""
+        if not self.scored:
+            return self.traced(images)
+        probabilities, levels, _ = self.traced(images)
+        for axis in (1, 2) if self.task.dense else ():
+            levels = tf.gather(levels, tf.range(tf.shape(images)[axis]) // CELL, axis=axis)
+        return tf.concat([probabilities, levels[..., None]], axis=-1)
+
+    def _output(self, image: Tensor) -> Tensor:
         if self.task.dense and isinstance(tiling := self.predictor.tiling, Blended):
-            return tf.ensure_shape(blended(self.forward, image, tiling.side), (None, None, self.task.classes))
-        return self.forward(image[None])[0]
+            channels = self.task.classes + self.scored
+            return tf.ensure_shape(blended(self._forward, image, tiling.side), (None, None, channels))
+        return self._forward(image[None])[0]
 
     def _at_working_scale(self, image: Tensor) -> Tensor:
         if crop := self.task.description.crop:

@@ -19,6 +19,10 @@ def fine_tuned(model, targets, loss="sparse_categorical_crossentropy", **adaptat
     return model
 
 
+def summarized(model):
+    return kc.fit_novelty(model, data.astronaut()[::4, ::4].reshape(4, 32, 128, 3))
+
+
 def at_median_threshold(model):
     """An untrained model says much the same everywhere. At its median, a wrong threshold changes the prediction."""
     image = kc.data.as_pixels(data.astronaut()[::8, ::8], channels=model.inputs[0].shape[-1])
@@ -30,7 +34,7 @@ def classifier():
     model = kc.models.cifar_net(widths=(4,), input_size=12, neighborhood=3)
     model = fine_tuned(model, np.array([0, 1]), class_names=["sain", "lésion"], threshold=0.01)
     model.get_layer("head").bias.assign([2, 0])  # The second class is the less likely, yet past its threshold.
-    return model
+    return summarized(model)
 
 
 def cropping():
@@ -47,7 +51,7 @@ def segmenter():
 
 def detector():
     model, heat = kc.models.unet(1, widths=(4, 4)), RNG.random((2, 16, 16, 1))
-    return at_median_threshold(fine_tuned(model, heat, "binary_crossentropy", channels=1, image_size=100))
+    return summarized(at_median_threshold(fine_tuned(model, heat, "binary_crossentropy", channels=1, image_size=100)))
 
 
 def conditionalized():
@@ -64,7 +68,8 @@ def conditionalized():
 def image_wide():
     """Its statistics span its input, which has a fixed size, so larger images are cut up and blended."""
     layers = [keras.layers.Conv2D(4, 3, padding="same"), keras.layers.GroupNormalization(2)]
-    return keras.Sequential([keras.Input((40, 40, 3)), *layers, keras.layers.Conv2D(2, 1, activation="softmax")])
+    head = keras.layers.Conv2D(2, 1, activation="softmax")
+    return summarized(keras.Sequential([keras.Input((40, 40, 3)), *layers, head]))
 
 
 @pytest.fixture(scope="session")

@@ -93,6 +93,15 @@ def test_the_client_learns_the_description_and_its_tiles_are_not_rescaled(export
         np.testing.assert_allclose(client(IMAGES), model(IMAGES), atol=1e-5)
 
 
+@pytest.mark.parametrize("name", ["classifier", "detector"])
+def test_the_client_gives_the_novelty_that_the_model_gives(exported, rest, models, pictures, monkeypatch, name):
+    model, version = exported(name)
+    monkeypatch.setitem(models, name, tf.saved_model.load(version))
+    with kc.serving.connect(f"{rest}/{name}") as client:
+        served, local = ([result.novelty for result in kc.predict(one, pictures)] for one in (client, model))
+    np.testing.assert_allclose(served, local, rtol=1e-4)
+
+
 def test_a_reply_may_exceed_the_4_megabytes_that_grpc_allows_by_default(grpc):
     with kc.serving.connect(f"{grpc}/segmenter") as client:
         assert client(np.zeros((1, 768, 768, 3))).nbytes > 2**22

@@ -57,6 +57,12 @@ def test_both_signatures_give_what_predict_gives(exported, pictures, python, nam
     for row, result in enumerate(expected):
         same(files, row, result)
     same(pixels, 1, expected[0])
+    if name in ("segmenter", "conditionalized"):
+        assert not {"novelty", "unfamiliar"} & {*files, *pixels}
+    else:
+        for key in ("novelty", "unfamiliar"):
+            wanted = [getattr(result, key) for result in (*expected, expected[0])]
+            np.testing.assert_allclose([*files[key], pixels[key][1]], wanted, rtol=2e-3)
     np.testing.assert_allclose(pixels["probabilities"][1], expected[0].probabilities, atol=1e-4)
     assert ({len(output) for output in files.values()}, {len(output) for output in pixels.values()}) == ({3}, {2})
     assert all(output.ndim < 3 or key == "points" for key, output in files.items())
