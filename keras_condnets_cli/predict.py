@@ -1,9 +1,9 @@
 """`keras-condnets predict`."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -18,18 +18,14 @@ def predict(
     model: Annotated[
         str, typer.Argument(metavar="MODEL", help="A zoo name, a run folder, a .keras file or a served model's URL.")
     ],
-    inputs: Annotated[list[str], typer.Argument(metavar="INPUT...", help="Image files, folders or glob patterns.")],
+    inputs: flags.Inputs,
     out: flags.Out,
     tile: Annotated[
         int | None, typer.Option(metavar="N", min=16, help="The side of the part of each tile that is kept.")
     ] = None,
-    pixel_size: Annotated[
-        str | None, typer.Option(metavar="SIZE", help="As in 0.3 (metres), 30cm, 0.5um or 40x. Overrides the files'.")
-    ] = None,
-    bands: Annotated[str | None, typer.Option(metavar="4,3,2", help="The bands to use, counted from 1.")] = None,
-    value_range: Annotated[
-        str | None, typer.Option(metavar="BLACK,WHITE", help="The values that stand for black and white.")
-    ] = None,
+    pixel_size: flags.PixelSize = None,
+    bands: flags.Bands = None,
+    value_range: flags.ValueRange = None,
     modality: Annotated[
         str | None, typer.Option(metavar="ct|mri", help="What volumes hold. By default the model or their values tell.")
     ] = None,
@@ -58,7 +54,10 @@ def predict(
     overwrite: flags.Overwrite = False,
 ) -> None:
     """Run a model on images of any size. Run the same command again to carry on."""
-    chosen_bands, chosen_range = _numbers(bands, int, "--bands"), _numbers(value_range, float, "--value-range")
+    chosen_bands, chosen_range = (
+        flags.numbers(bands, int, "--bands"),
+        flags.numbers(value_range, float, "--value-range"),
+    )
     with library():
         import keras_condnets as kc
 
@@ -90,13 +89,6 @@ def predict(
             _summarize(error.results, out)
             raise
     _summarize(results, out)
-
-
-def _numbers(text: str | None, kind: Callable[[str], float], option: str) -> Any:
-    try:
-        return None if text is None else tuple(map(kind, text.replace(",", " ").split()))
-    except ValueError:
-        raise typer.BadParameter(f"expected numbers between commas, received {text!r}", param_hint=option) from None
 
 
 def _summarize(results: Sequence["Prediction"], out: Path) -> None:
