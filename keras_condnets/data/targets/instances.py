@@ -5,7 +5,9 @@ import zlib
 from collections.abc import Collection, Sequence
 
 import numpy as np
+import pandas as pd
 
+from keras_condnets.data.columns import one_spelling
 from keras_condnets.data.dataset import Images, Targets, digest
 from keras_condnets.data.images.source import find_images
 from keras_condnets.data.listing import Listing, target_role
@@ -76,7 +78,7 @@ def read_instances(
     seen = dict(listing.read_each(role, inspect, np.unique(first)))
     found = {name or UNNAMED for names, _ in seen.values() for name in names}
     given = [name for name in class_names or options.classes or () if name not in (BACKGROUND, BOUNDARY)]
-    kinds = tuple(given) or in_class_order(found) or (UNNAMED,)
+    kinds = tuple(given) or in_class_order({*one_spelling(pd.Series(sorted(found), dtype=str))}) or (UNNAMED,)
     if reserved := {BACKGROUND, BOUNDARY}.intersection(kinds):
         raise InputError(f"No object can be of the class {min(reserved)!r}. Rename it, or choose `classes`.")
     indices = class_indices(found, kinds) if len(kinds) > 1 else dict.fromkeys(found, 0)
