@@ -21,12 +21,14 @@ def compare(
     metadata: flags.Metadata = None,
     hold_out: flags.HoldOut = None,
     columns: flags.Columns = None,
+    task: flags.Task = None,
+    pixel_size: flags.PixelSize = None,
     drop_leaks: flags.DropLeaks = False,
     changes: flags.Changes = None,
     overwrite: flags.Overwrite = False,
 ) -> None:
     """Find out which method helps on unseen domains. Run the same command again to resume."""
-    wanted = flags.recipe_changes(start, epochs, metadata, hold_out, columns, drop_leaks, changes)
+    wanted = flags.recipe_changes(start, epochs, metadata, hold_out, columns, drop_leaks, changes, task, pixel_size)
     with library():
         import keras_condnets as kc
 

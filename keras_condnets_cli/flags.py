@@ -33,6 +33,10 @@ Columns: TypeAlias = Annotated[
     list[str] | None,
     typer.Option("--column", metavar="ROLE=NAME", help="Which manifest column has a role, as in image=path."),
 ]
+Task: TypeAlias = Annotated[
+    str | None,
+    typer.Option("--task", metavar="NAME", help="Where the data leaves it open: instances, regression or multilabel."),
+]
 DropLeaks: TypeAlias = Annotated[
     bool, typer.Option("--drop-leaks", help="Leave out training rows whose group is also in another split.")
 ]
@@ -81,9 +85,11 @@ def recipe_changes(
     columns: list[str] | None,
     drop_leaks: bool,
     changes: list[str] | None,
+    task: str | None = None,
+    pixel_size: str | None = None,
 ) -> dict[str, Any]:
     """What the options of `train`, `compare` and `tune` change in a recipe, by dotted key."""
     named = {"model.from": start, "training.epochs": epochs, "data.metadata": metadata, "data.hold_out": hold_out}
-    named["data.drop_leaks"] = drop_leaks
+    named |= {"data.drop_leaks": drop_leaks, "data.task": task, "data.pixel_size": pixel_size}
     roles = {f"data.columns.{role}": name for role, name in pairs(columns, "--column").items()}
     return {key: value for key, value in named.items() if value} | roles | settings(changes)

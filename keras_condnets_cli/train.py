@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from keras_condnets_cli import flags
-from keras_condnets_cli.terminal import library, percent, print_table, say
+from keras_condnets_cli.terminal import library, print_table, say
 
 
 def train(
@@ -19,6 +19,8 @@ def train(
     metadata: flags.Metadata = None,
     hold_out: flags.HoldOut = None,
     columns: flags.Columns = None,
+    task: flags.Task = None,
+    pixel_size: flags.PixelSize = None,
     drop_leaks: flags.DropLeaks = False,
     changes: flags.Changes = None,
     positive: Annotated[str | None, typer.Option(metavar="CLASS", help="Of two classes, the one to detect.")] = None,
@@ -30,18 +32,21 @@ def train(
     overwrite: flags.Overwrite = False,
 ) -> None:
     """Train a model. Run the same command again to resume."""
-    wanted = flags.recipe_changes(start, epochs, metadata, hold_out, columns, drop_leaks, changes)
+    wanted = flags.recipe_changes(start, epochs, metadata, hold_out, columns, drop_leaks, changes, task, pixel_size)
     named = {"data.positive": positive, "training.sensitivity": sensitivity}
     wanted |= {key: value for key, value in named.items() if value is not None}
     with library():
         import keras_condnets as kc
+        from keras_condnets.evaluation.report import percent
 
         card = kc.train(source, out, changes=wanted, overwrite=overwrite, mirrored=mirrored).card
     parts = {"validation": card["validation_by_domain"], "test": card["scores"]}
-    rows = [(part, name, *map(percent, scores.values())) for part in parts for name, scores in parts[part].items()]
+    rows = [
+        (part, name, *map(percent, scores.values(), scores)) for part in parts for name, scores in parts[part].items()
+    ]
     print_table(["", "domain", *(name.replace("_", " ") for name in card["validation"])], rows, text_columns=2)
     say(card["run"]["selection_rule"])
-    if len(names := card["description"]["class_names"]) <= 2:
+    if len(names := card["description"]["class_names"]) <= 2 and kc.tasks.TASKS[card["task"]].target != "values":
         say(f"The threshold for {names[-1]!r} is {card['description']['threshold']:.3g}.")
     if "split" in card["data"]:
         for domain, count in card["data"]["split"]["test_left_out"].items():

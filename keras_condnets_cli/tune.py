@@ -30,6 +30,8 @@ def tune(
     metadata: flags.Metadata = None,
     hold_out: flags.HoldOut = None,
     columns: flags.Columns = None,
+    task: flags.Task = None,
+    pixel_size: flags.PixelSize = None,
     drop_leaks: flags.DropLeaks = False,
     changes: flags.Changes = None,
     chief: Annotated[
@@ -44,7 +46,7 @@ def tune(
     overwrite: flags.Overwrite = False,
 ) -> None:
     """Search for the best neighborhood size, conditioning and alpha. Run the same command again to resume."""
-    wanted = flags.recipe_changes(start, epochs, metadata, hold_out, columns, drop_leaks, changes)
+    wanted = flags.recipe_changes(start, epochs, metadata, hold_out, columns, drop_leaks, changes, task, pixel_size)
     wanted |= {key: value for key, value in (("search.algorithm", algorithm), ("search.select", select)) if value}
     with library():
         import keras_condnets as kc

@@ -10,12 +10,12 @@ from keras_condnets import models
 from keras_condnets.errors import InputError, unknown
 from keras_condnets.layers import AuxiliaryNetwork, NeighborhoodSimilarity
 from keras_condnets.layers.input_statistics import NOTHING
-from keras_condnets.models.adapt import taking_pixels
+from keras_condnets.models.adapt import taking_pixels, with_both_classes
 from keras_condnets.models.conditioning import with_statistics
 from keras_condnets.models.description import carriers, carry
 from keras_condnets.models.graph import all_layers
-from keras_condnets.tasks import TASKS
-from keras_condnets.tasks.task import require_probabilities
+from keras_condnets.tasks import TASKS, task_of
+from keras_condnets.training.defaults import working_sizes
 from keras_condnets.training.plan import Plan, starting_model
 
 
@@ -25,8 +25,6 @@ def build_model(plan: Plan) -> keras.Model:
     start = starting_model(plan.recipe)
     model = _from_architecture(plan) if start is None else _from_trained(start, plan)
     built, wanted = models.describe(model), plan.recipe.model
-    if TASKS[built.task].output != TASKS[plan.description.task].output:
-        raise InputError(f"{wanted.start} is for {built.task}, and the data is for {plan.description.task}.")
     if wanted.freeze and _methods(model) - (_methods(start) if start else set()):
         raise InputError("model.freeze trains the head alone, so new NSL or conditioning would never learn. Drop one.")
     (models.freeze if wanted.freeze else models.unfreeze)(model)
@@ -36,7 +34,9 @@ def build_model(plan: Plan) -> keras.Model:
     carry(model, **vars(plan.description) | own)
     for carrier in carriers(model):  # The plan knows the scale and range. Its augmented crops would only mislead.
         carrier.note, carrier.fixed, carrier.watching = NOTHING, frozenset(), False
-    return model
+    task, train = task_of(model), plan.splits.train
+    sizes, order = working_sizes(train, task), np.random.default_rng(0).permutation(len(train))
+    return task.prepared(model, ((train.target(row), sizes[row]) for row in order))
 
 
 def _methods(model: keras.Model) -> set[tuple[type, int | None]]:
@@ -54,8 +54,14 @@ def _from_architecture(plan: Plan) -> keras.Model:
         raise unknown(f"option of {wanted.start}", key, accepted)
     shared = {"channels", "input_size", "parallel", "normalization", "groups", "modulate", "direct"}
     arguments = wanted.model_dump(include=shared, exclude_none=True) | wanted.options
-    classes = len(plan.description.class_names)
-    return factory(classes, neighborhood=wanted.neighborhood or None, metadata=_metadata(plan), **arguments)
+    task, names = TASKS[plan.description.task], plan.description.class_names
+    classes = len(names) if task.dense else max(2, len(names))
+    model = factory(classes, neighborhood=wanted.neighborhood or None, metadata=_metadata(plan), **arguments)
+    if TASKS[built := models.describe(model).task].output == task.output:
+        return model
+    if built not in task.starts_from:
+        raise InputError(f"{wanted.start} is for {built}, and the data is for {task.name}.")
+    return models.adapt(model, task=task.name, class_names=names)
 
 
 def _from_trained(start: keras.Model, plan: Plan) -> keras.Model:
@@ -69,10 +75,14 @@ def _from_trained(start: keras.Model, plan: Plan) -> keras.Model:
         )
     start, side = taking_pixels(start), plan.input_size
     grey = np.full((1, side, side, start.inputs[0].shape[-1]), 128, np.float32)
-    require_probabilities(np.asarray(start(grey))[0], str(wanted.start))
+    task_of(both := with_both_classes(start)).check(np.asarray(both(grey))[0], str(wanted.start))
     # Here it is for training.freeze_statistics to say when batch normalisation is frozen.
     model = models.adapt(
-        start, class_names=plan.description.class_names, channels=wanted.channels, frozen_statistics=False
+        start,
+        task=plan.description.task,
+        class_names=plan.description.class_names,
+        channels=wanted.channels,
+        frozen_statistics=False,
     )
     models.unfreeze(model)
     sizes = [layer.size for layer in all_layers(model) if isinstance(layer, NeighborhoodSimilarity)]

@@ -25,15 +25,17 @@ MAX_BATCH_PIXELS = 2**28
 
 BACKBONE, PATCH = "dinov2_small", 14
 BACKBONE_OPTIONS = {"weights", "fine_tuning", "rank", "enlargement"}
-PRETRAINED = {"label": BACKBONE, "mask": f"unet_{BACKBONE}"}
+PRETRAINED = {"label": BACKBONE, "values": BACKBONE, "mask": f"unet_{BACKBONE}", "instances": f"unet_{BACKBONE}"}
 """The default start, by `Task.target`."""
 WORK, VALIDATION_WORK = 52e12, 2e12
 """Floating-point operations for training, and for each pass over the validation data. Two cores do 7e12 a minute."""
 EPOCHS, MOST_PASSES = 3, 40
-FINE_TUNING = {"learning_rate": 3e-4, "pretrained_rate": 0.3, "layer_decay": 0.8, "oversample": 1, "balance_classes": 0}
+FINE_TUNING = {"learning_rate": 3e-4, "pretrained_rate": 0.3, "layer_decay": 0.8}
 THIN, THICK = 8, 24
 """In pixels: objects thinner than the first need full resolution, and those thicker than the second can be shrunk."""
 CROP, ENLARGED = 256, 336
+MEASURING = {"shift": 0.03}
+"""The augmentation for a task that `measures`."""
 _NEGATIVE = re.compile(r"(normal|healthy|benign|negative|neg|control|background|clean|other|absent|no[nt]?([ _-].*)?)")
 
 
@@ -105,19 +107,22 @@ def _for_labels(recipe: Recipe, train: Dataset, reasons: list[str]) -> Recipe:
     """A linear probe, and then the backbone's blocks at a low rate."""
     side = recipe.model.input_size or PATCH * int(np.clip(round(_median_side(train) / PATCH), 6, 12))
     work, size = _forward_work(side), recipe.training.batch_size or 16
-    probe = min(len(train), 150 * len(train.class_names), int(WORK / 4 / work))
+    has_classes = TASKS[train.task].target == "label"  # The probe and the test of symmetry go by them.
+    probe = min(len(train), 150 * len(train.class_names), int(WORK / 4 / work)) * has_classes
     steps = min((WORK - probe * work) / (3 * work), MOST_PASSES * train.depths.sum()) / size
-    flip = recipe.augment.flip if recipe.augment else safe_flips(train, dense=False)
+    flip = recipe.augment.flip if recipe.augment else safe_flips(train, dense=False) if has_classes else "none"
     if not recipe.augment:
         reasons.append(_FLIP_REASONS[flip])
     if not recipe.training.steps_per_epoch:
-        reasons.append(
-            f"Images are resized to {side} px. The head is fitted first, and then the backbone is fine-tuned."
-        )
+        first = "The head is fitted first, and then the" if probe else "The"
+        reasons.append(f"Images are resized to {side} px. {first} backbone is fine-tuned.")
     training = _schedule(steps, size, VALIDATION_WORK / work) | {"probe": probe} | FINE_TUNING
+    if has_classes and recipe.training.balance_classes is None:  # Each step then has rare examples to learn from.
+        training |= {"oversample": 1, "balance_classes": 0}
     recipe = _with_defaults(recipe, "model", {"input_size": side})
     recipe = recipe.updated({"model.options": {"fine_tuning": "full"} | recipe.model.options})
     augment = {"flip": flip, "shift": 0.06, "zoom": 0.15, "color": 0.6, "blur": 0.1}
+    augment = MEASURING if TASKS[train.task].measures else augment
     return _with_defaults(recipe if recipe.augment else recipe.updated({"augment": augment}), "training", training)
 
 
@@ -125,6 +130,7 @@ def _for_masks(recipe: Recipe, train: Dataset, reasons: list[str]) -> Recipe:
     """A decoder on the frozen backbone, at a scale that suits the objects."""
     wanted, table = recipe.model, train.table
     thickness, are_framed = measure_objects(train)
+    has_boundaries = TASKS[train.task].target == "instances"
     longer, pixel_size = (
         float(table[["height", "width"]].max(axis=1).median()),
         table["pixel_size"].median(skipna=False),
@@ -137,7 +143,7 @@ def _for_masks(recipe: Recipe, train: Dataset, reasons: list[str]) -> Recipe:
     elif pixel_size > 0:
         model["pixel_size"] = float(f"{pixel_size / zoom:.3g}")
         reasons.append(f"Images are brought to {model['pixel_size']:.3g} m per pixel.")
-    elif are_framed and not wanted.pixel_size:
+    elif are_framed and not wanted.pixel_size and not has_boundaries:
         zoom = min(zoom, max(3 * CROP / longer, 3 / thickness))
         model["image_size"] = round(longer * zoom)
         reasons.append(
@@ -146,8 +152,10 @@ def _for_masks(recipe: Recipe, train: Dataset, reasons: list[str]) -> Recipe:
     else:
         zoom = 1
     thickness, longer = thickness * zoom, longer * zoom
-    if is_thin := thickness < THIN:
-        side = wanted.input_size or min(8 * PATCH, 16 * math.ceil(longer / 16))
+    if is_thin := thickness < THIN or has_boundaries:
+        side = wanted.input_size or min(
+            16 * math.ceil(np.clip(4 * thickness, 8 * PATCH, CROP) / 16), 16 * math.ceil(longer / 16)
+        )
         options: dict[str, Any] = {"widths": [16, 32, 32], "enlargement": 1.0}
     else:
         # With no scale to shrink them by, thick objects get their context from larger crops.
@@ -159,7 +167,8 @@ def _for_masks(recipe: Recipe, train: Dataset, reasons: list[str]) -> Recipe:
     options |= wanted.options
     if not wanted.input_size:
         need = "a convolutional path at full resolution" if is_thin else "context more than detail"
-        reasons.append(f"Objects are about {thickness:.0f} px thick, so they need {need}. Crops are {side} px.")
+        thin = "Boundaries are thin" if has_boundaries else f"Objects are about {thickness:.0f} px thick"
+        reasons.append(f"{thin}, so they need {need}. Crops are {side} px.")
     flip = recipe.augment.flip if recipe.augment else safe_flips(train, dense=True)
     if not recipe.augment:
         reasons.append(_FLIP_REASONS[flip])
@@ -311,6 +320,7 @@ def _settle_training(recipe: Recipe, task: Task, train: Dataset, bounded: bool) 
     recipe = _with_defaults(recipe, "training", defaults)
     # A flip can change a class (6 and 9, left and right lung), and seldom changes what a pixel is.
     augment = {"flip": "all", "color": 0.3} if task.dense else {"shift": 0.06, "zoom": 0.15, "color": 0.3}
+    augment = MEASURING if task.measures else augment
     return recipe if recipe.augment else recipe.updated({"augment": augment})
 
 

@@ -4,7 +4,6 @@ from abc import ABC, abstractmethod
 from typing import ClassVar, TypeAlias
 
 import keras
-import numpy as np
 from keras import layers, ops
 
 from keras_condnets import models
@@ -12,6 +11,7 @@ from keras_condnets.errors import InputError
 from keras_condnets.layers import GradientReversal
 from keras_condnets.models.adapt import head
 from keras_condnets.tasks import losses, task_of
+from keras_condnets.tasks.task import NO_TARGET
 from keras_condnets.training.batches import VIEWS, Batch
 from keras_condnets.training.metadata_trainer import metadata_loss
 from keras_condnets.training.plan import Plan
@@ -19,9 +19,6 @@ from keras_condnets.types import Tensor
 
 Outputs: TypeAlias = dict[str, Tensor]
 """The model's `probabilities` and the tensors that terms ask for, for the views of a batch one after another."""
-
-NO_TARGET = 2**24
-"""A target that no task counts."""
 
 
 class LossTerm(ABC):
@@ -55,10 +52,8 @@ class TaskLoss(LossTerm):
     def __init__(self, model: keras.Model, plan: Plan) -> None:
         super().__init__(model, plan)
         self.task, train = task_of(model), plan.splits.train
-        self.class_weights = np.ones(self.task.classes, np.float32)
-        if self.settings.balance_classes:
-            counts = self.task.class_counts(train.target(i) for i in range(len(train)))
-            self.class_weights = np.maximum(counts, 1).astype(np.float32) ** -self.settings.balance_classes
+        targets = map(train.target, range(len(train)))
+        self.class_weights = self.task.class_weights(targets, self.settings.balance_classes or 0)
 
     @staticmethod
     def is_wanted(plan: Plan) -> bool:
@@ -90,7 +85,7 @@ class MetadataLoss(LossTerm):
         return metadata_loss(self.auxiliary, batch["metadata"], _view(batch, "images", outputs["metadata"]))
 
 
-class ConsistencyLoss(LossTerm):
+class ConsistencyLoss(TaskLoss):
     """The disagreement between two appearance augmentations of the same images."""
 
     name = "consistency"
@@ -104,7 +99,8 @@ class ConsistencyLoss(LossTerm):
         return bool(plan.recipe.training.consistency)
 
     def __call__(self, batch: Batch, outputs: Outputs, progress: Tensor) -> Tensor:
-        return losses.disagreement(*(_view(batch, view, outputs["probabilities"]) for view in VIEWS[:2]))
+        first, second = (_view(batch, view, outputs["probabilities"]) for view in VIEWS[:2])
+        return self.task.disagreement(first, second, self.class_weights)
 
 
 class AdversarialLoss(LossTerm):

@@ -84,7 +84,7 @@ def read_data(recipe: Recipe) -> Dataset:
     dataset = _load(recipe.data, channels=recipe.model.channels)
     if start := starting_model(recipe):
         known, channels = describe(start), start.inputs[0].shape[-1]
-        if known.task != dataset.task:
+        if known.task not in (dataset.task, *TASKS[dataset.task].starts_from):
             raise InputError(
                 f"{recipe.model.start} is a {known.task} model, and the data is for {dataset.task}. A classifier or "
                 "segmenter ends in a softmax over two or more classes, and a detector in one heat map."
@@ -169,7 +169,7 @@ def read_test(test: TestData, class_names: tuple[str, ...], channels: int) -> Da
 def _with_less_validation(splits: Splits, task: Task, limit: int) -> Splits:
     """About `limit` crops of the validation data, evenly from its domains or two classes. Large images are cut."""
     validation, description = splits.validation, task.description
-    if task.target == "mask" and not description.image_size:
+    if task.target in ("mask", "instances") and not description.image_size:
         validation = validation.central(_settled(description.input_size) * max(2, math.isqrt(limit // 8)))
     order = np.random.default_rng(0).permutation(len(validation))
     strata = (

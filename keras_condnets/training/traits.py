@@ -10,6 +10,7 @@ from keras_condnets.data.images.regions import whole
 from keras_condnets.data.listing import WINDOW
 from keras_condnets.data.volumes import VolumeDataset
 from keras_condnets.evaluation.scoring import interleaved
+from keras_condnets.tasks import TASKS
 from keras_condnets.types import Array
 
 SAMPLED_IMAGES, SAMPLED_MASKS = 600, 48
@@ -59,8 +60,12 @@ def safe_flips(train: Dataset, dense: bool) -> Literal["none", "horizontal", "al
 
 def _presence(dataset: Dataset, i: int, classes: Array) -> Array:
     """Where each class lies in an example: of a volume, in any slice."""
-    masks = dataset.masks(i) if isinstance(dataset, VolumeDataset) else [dataset.target(i)]
+    masks = dataset.masks(i) if isinstance(dataset, VolumeDataset) else [_mask(dataset, i)]
     return np.asarray(np.any([_subsampled(mask)[..., None] == classes for mask in masks], axis=0))
+
+
+def _mask(dataset: Dataset, row: int) -> Array:
+    return TASKS[dataset.task].as_mask(dataset.target(row))
 
 
 def _subsampled(mask: Array) -> Array:
@@ -106,7 +111,7 @@ def measure_objects(train: Dataset) -> Objects:
     zooms = (part.table["pixel_size"] / train.table["pixel_size"].median()).fillna(1)
     areas, perimeters, on_edge, overall = np.zeros(classes), np.zeros(classes), 0.0, 0.0
     for i, zoom in enumerate(zooms):
-        mask = part.target(i)
+        mask = _mask(part, i)
         marked = (mask != 0) & (mask != IGNORE)
         on_edge += np.concatenate([marked[0], marked[-1], marked[:, 0], marked[:, -1]]).mean()
         overall += marked.mean()

@@ -197,6 +197,14 @@ def test_a_threshold_gives_the_sensitivity_asked_for_or_the_best_balanced_accura
     assert recall_score(truth, positive >= threshold) >= 0.95 > recall_score(truth, positive > threshold)
 
 
+def test_a_threshold_that_is_right_already_seldom_follows_the_noise_of_a_small_sample():
+    random, truth = np.random.default_rng(0), np.arange(200) % 2
+    task = kc.tasks.Classification(kc.layers.Description("classification", ("a", "b")))
+    scores = 1 / (1 + np.exp(-random.normal(2 * truth - 1, 1.4, (50, 200))))
+    chosen = [task.best_threshold({"truth": truth, "probabilities": np.column_stack([1 - p, p])}) for p in scores]
+    assert chosen.count(0.5) > 30
+
+
 def test_a_run_has_the_sensitivity_asked_for_on_its_validation_data(online, stripes, tmp_path):
     changes = BRIEF | {"training.sensitivity": 0.99, "data.positive": "lying"}
     run = kc.train(stripes, tmp_path / "run", changes=changes, verbose=False)
