@@ -6,6 +6,7 @@ Both sides go from the file to a mask for every image, or to a table. No image i
 """
 
 import contextlib
+import gc
 import io
 import json
 import tempfile
@@ -114,18 +115,20 @@ CASES = {
 
 
 def seconds(action, repeats):
-    times = []
+    gc.collect()
+    gc.freeze()  # Or whichever run sets off a full collection pays for walking all of TensorFlow's objects.
+    start = time.process_time()
     for _ in range(repeats):
-        start = time.process_time()
         action()
-        times.append(time.process_time() - start)
-    return min(times)
+    return (time.process_time() - start) / repeats
 
 
 def rows():
     for (title, library), case in CASES.items():
         with tempfile.TemporaryDirectory() as folder:
             size, *small = case(Path(folder, "small"), 1)
+            for action in small:
+                action()
             own, theirs = (seconds(action, 3) for action in small)
             large, its = (seconds(action, 1) for action in case(Path(folder, "large"), 10)[1:])
         yield title, library, size, f"{own:.2f}", f"{own / theirs:.1f}", f"{large / own:.1f}", f"{large / its:.1f}"

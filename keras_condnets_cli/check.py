@@ -1,5 +1,6 @@
 """`keras-condnets check`."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
 
@@ -35,9 +36,12 @@ def check(
         say(f"Data: {found.name}, {found.examples:,} examples {groups}")
         for title in ("task", "images", "scale", "brightness"):
             say(f"{title.capitalize()}: {getattr(found, title)}")
-        total = sum(found.classes.values())
-        rows = [(name, f"{count:,}", percent(count / (total or 1))) for name, count in found.classes.items()]
-        _table(["class", found.counted, "%"] if total else ["class"], [row if total else row[:1] for row in rows])
+        if found.counted:
+            total = sum(count or 0 for count in found.classes.values()) or 1
+            rows = [(name, f"{count:,}", percent((count or 0) / total)) for name, count in found.classes.items()]
+            _table(["class", found.counted, "%"], rows)
+        else:
+            say(f"Outputs: {', '.join(found.classes)}")
         rows_by_domain = [(name, *(f"{n:,}" for n in counts.values())) for name, counts in found.domains.items()]
         _table(["domain", *next(iter(found.domains.values()))], rows_by_domain)
     if found.splits:
@@ -55,5 +59,5 @@ def check(
     say("No problems found.")
 
 
-def _table(header: list[str], rows: list[tuple[str, ...]]) -> None:
-    print_table(header, rows[:_MOST_ROWS] + [(f"and {len(rows) - _MOST_ROWS:,} more",)] * (len(rows) > _MOST_ROWS))
+def _table(header: list[str], rows: Sequence[tuple[str, ...]]) -> None:
+    print_table(header, [*rows[:_MOST_ROWS], *[(f"and {len(rows) - _MOST_ROWS:,} more",)] * (len(rows) > _MOST_ROWS)])

@@ -1,6 +1,7 @@
 """Listing a slide or a large raster as many examples, one for each window, so that it is never in memory whole."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import replace
 from itertools import pairwise, product
 from typing import NamedTuple
@@ -87,13 +88,39 @@ def _windows(size: Size, outlines: Array | None, side: int | None) -> list[Windo
     pixels = math.prod(size) if outlines is None else min(math.prod(size), shapely.area(outlines).sum())
     side = side or int(np.clip(math.sqrt(pixels) / 6, *SIDES))
     unit = _ALIGNMENT if side >= SIDES[0] else 1
-    edges = [np.linspace(0, n / unit, math.ceil(n / side) + 1)[:-1].round().astype(int) * unit for n in size]
-    windows = [*map(window_of, product(*(pairwise([*e.tolist(), n]) for e, n in zip(edges, size, strict=True))))]
     if outlines is None:
-        return windows
+        return _grid(whole(size), side, unit)
+    windows = [window for block in _blocks(outlines, size, side, unit) for window in _grid(block, side, unit)]
+    if not windows:
+        return _grid(whole(size), side, unit)[:1]
     # Between the centres of their pixels, so that touching an outline is not enough.
     boxes = [shapely.box(x.start + 0.5, y.start + 0.5, x.stop - 0.5, y.stop - 0.5) for y, x in windows]
     return [windows[i] for i in np.unique(shapely.STRtree(boxes).query(outlines, "intersects")[1])] or windows[:1]
+
+
+def _grid(block: Window, side: int, unit: int) -> list[Window]:
+    """Windows of about one size, so that none is a sliver."""
+
+    def spans(span: slice) -> Iterable[tuple[int, int]]:
+        starts = np.linspace(span.start, span.stop, math.ceil((span.stop - span.start) / (side + 2 * (unit - 1))) + 1)[
+            :-1
+        ]
+        return pairwise([*(np.rint(starts / unit).astype(int) * unit).tolist(), span.stop])
+
+    return [*map(window_of, product(*map(spans, block)))]
+
+
+def _blocks(outlines: Array, size: Size, side: int, unit: int) -> list[Window]:
+    """Parts of the image that hold the outlines and do not overlap. Each is large enough to give some context."""
+    bounds, ends = shapely.bounds(outlines), np.array(size[::-1])
+    margins = np.maximum(min(side, SIDES[0]) - (bounds[:, 2:] - bounds[:, :2]), 0) / 2
+    starts = np.floor((bounds[:, :2] - margins).clip(0, ends - 1) / unit) * unit
+    stops = np.minimum(np.ceil((bounds[:, 2:] + margins).clip(1) / unit) * unit, ends)
+    boxes, count = shapely.box(*starts.T, *stops.T), 0
+    while len(boxes) != count:
+        boxes, count = shapely.envelope(shapely.get_parts(shapely.union_all(boxes))), len(boxes)
+    corners = sorted(shapely.bounds(boxes).astype(int).tolist())
+    return [window_of([(top, bottom), (left, right)]) for left, top, right, bottom in corners]
 
 
 def _with_windows(listing: Listing, cuts: dict[int, _Cut]) -> Listing:

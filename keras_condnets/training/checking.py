@@ -37,7 +37,7 @@ class Check:
     """What `check` found. What a problem kept it from finding stays empty.
 
     Attributes:
-        classes: For each, its images or, in a sample of the examples, its pixels or objects.
+        classes: For each, its images or, in a sample of the examples, its pixels or objects. Else None.
         domains: For each, how many examples are in `train`, `validation` and `test`, and how many are `left out`.
         splits: How the data would be divided.
         choices: What training would choose from the data, and why.
@@ -50,7 +50,7 @@ class Check:
     images: str = ""
     scale: str = ""
     brightness: str = ""
-    classes: dict[str, int] = field(default_factory=dict)
+    classes: dict[str, int | None] = field(default_factory=dict)
     counted: str = ""
     domains: dict[str, dict[str, int]] = field(default_factory=dict)
     groups: int = 0
@@ -127,13 +127,13 @@ def _describe(found: Check, dataset: Dataset, task: Task, splits: Splits | None)
     found.images = f"{_span(table['width'])} px wide, {_span(table['height'])} px high, {dataset.channels} channel(s)"
     found.scale, found.brightness = _scale(table["pixel_size"], task.description), _brightness(dataset, rows)
 
-    counts: Any = [0] * task.classes
+    counts: Any = [None] * task.classes
     if task.target == "label":
-        counts, found.counted = np.bincount(dataset.labels, minlength=task.classes), "images"
+        counts, found.counted = np.bincount(dataset.labels, minlength=task.classes).tolist(), "images"
     elif task.dense:
-        counts = task.class_counts(map(dataset.target, rows))
+        counts = task.class_counts(map(dataset.target, rows)).tolist()
         found.counted = f"{'objects' if task.target == 'points' else 'pixels'} in {len(rows):,} examples"
-    found.classes = dict(zip(dataset.class_names, map(int, counts), strict=True))
+    found.classes = dict(zip(dataset.class_names, counts, strict=True))
 
     parts = {name: Counter(getattr(splits, name).table["domain"]) for name in Splits._fields[:3]} if splits else {}
     for domain, total in sorted(Counter(table["domain"]).items()):

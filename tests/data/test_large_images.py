@@ -77,11 +77,23 @@ def test_of_a_huge_slide_only_the_annotated_regions_are_read(tmp_path, save, noi
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 100 * 2**20
-    assert len(dataset) <= 9
+    assert len(dataset) == 4
     targets = np.concatenate([dataset.target(i).ravel() for i in range(len(dataset))])
     images = np.concatenate([dataset.image(i).ravel() for i in range(len(dataset))])
     assert ((targets == 1).sum(), (targets != 255).sum()) == (100**2, 1000**2)
     assert images[targets == 1].sum() == pixels[0, 500:600, 500:600].sum()
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_every_annotated_pixel_is_in_exactly_one_window(save, save_raster, noise, seed):
+    places = np.random.default_rng(seed).uniform([-10, -10, 11], [190, 140, 45], (9, 3))
+    image = save_raster("a.tif", noise((150, 200, 1)))
+    labels = save("a.geojson", json.dumps([box(*place, label="ab"[i % 2]) for i, place in enumerate(places)]))
+    cut, pasted = pair(image, labels, outside="ignore", window=32), np.full((150, 200), 255)
+    for i, window in enumerate(windows(cut)):
+        assert (pasted[window] == 255).all()
+        pasted[window] = cut.target(i)
+    assert_array_equal(pasted, pair(image, labels, outside="ignore").target(0))
 
 
 def test_qupath_counts_from_the_corner_of_the_scanned_area(monkeypatch, save, save_raster, noise):
