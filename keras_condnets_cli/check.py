@@ -17,6 +17,8 @@ def check(
     out: Annotated[
         Path | None, typer.Option("--out", metavar="DIR", help="Where to write a sheet of labelled examples.")
     ] = None,
+    task: flags.Task = None,
+    pixel_size: flags.PixelSize = None,
     start: flags.From = None,
     metadata: flags.Metadata = None,
     hold_out: flags.HoldOut = None,
@@ -26,7 +28,7 @@ def check(
     overwrite: flags.Overwrite = False,
 ) -> None:
     """Show what `train` would see, without training."""
-    wanted = flags.recipe_changes(start, None, metadata, hold_out, columns, drop_leaks, changes)
+    wanted = flags.recipe_changes(start, None, metadata, hold_out, columns, drop_leaks, changes, task, pixel_size)
     with library():
         from keras_condnets.training import checking
 

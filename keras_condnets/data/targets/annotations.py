@@ -247,7 +247,7 @@ class Annotations:
         for i in np.flatnonzero(wrong := kept & needs_area & ((dimensions < 2) | (roles == Role.BOX))):
             kind = ("point", "line", "box")[dimensions[i]]
             x, y = shapes.geometries[i].bounds[:2]
-            advice = '. Only `task = "detection"` can use it' * bool(roles[i] < Role.REGION)
+            advice = ". Only --task detection can use it" * bool(roles[i] < Role.REGION)
             unusable.append(f"{names[i]!r} at ({x:.8g}, {y:.8g}) is a {kind!r}, and not an outline{advice}")
         roles[roles < Role.REGION] = Role.OBJECT
         shapes = replace(shapes, names=names, roles=roles, notes=notes, unusable=unusable)[kept & ~wrong]
