@@ -44,6 +44,12 @@ def test_colour_frames_are_pages(save_dicom, noise):
     assert [result.page for result in kc.predict(classifier(), path)] == [0, 1, 2]
 
 
+def test_frames_that_the_file_cannot_hold_fail_once(save_dicom, noise):
+    with pytest.raises(kc.inference.FailedImagesError, match="too small for its 900,000 frame") as error:
+        kc.predict(classifier(), save_dicom("a.dcm", noise((12, 16)), NumberOfFrames=900_000))
+    assert len(error.value.failures) == 1
+
+
 @pytest.mark.parametrize("tag", ["PatientID", "StudyInstanceUID"])
 def test_the_images_of_a_patient_stay_together(save, save_dicom, noise, tag):
     files = [save_dicom(f"{i}.dcm", noise((8, 8)), **{"PatientID": "anonymous", tag: f"1.{i // 4}"}) for i in range(40)]

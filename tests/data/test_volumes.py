@@ -142,7 +142,7 @@ def test_a_volume_is_decompressed_once_for_all_its_slices(tmp_path, monkeypatch)
         (lambda x: x[:40] + np.int16([3, 1000, 1000, 1000]).tobytes() + x[48:], "too small for the shape"),
         (lambda x: x[:40] + np.int16([3, -5, 8, 8]).tobytes() + x[48:], "declares -5 x"),
         (lambda x: x[:280] + bytes(48) + x[328:], "affine"),
-        (lambda x: x[:600], "a.nii.gz"),
+        (lambda x: x[:600], "cut short"),
         (lambda x: b"<html>", "Not a NIfTI"),
     ],
 )
@@ -151,6 +151,15 @@ def test_a_damaged_file_is_refused(tmp_path, damage, message):
     (path := tmp_path / "a.nii.gz").write_bytes(gzip.compress(damage(content)))
     with pytest.raises(InputError, match=message):
         kc.data.read_volume(path)
+
+
+def test_a_file_that_was_compressed_in_parts_is_read_and_one_with_a_wrong_checksum_is_not(tmp_path):
+    content = save_nifti(tmp_path / "a.nii", values := ball((8, 8, 8))[0]).read_bytes()
+    (tmp_path / "parts.nii.gz").write_bytes(packed := gzip.compress(content[:900]) + gzip.compress(content[900:]))
+    assert_array_equal(kc.data.read_volume(tmp_path / "parts.nii.gz").stored[..., 0], values)
+    (tmp_path / "damaged.nii.gz").write_bytes(packed[:-8] + bytes(4) + packed[-4:])
+    with pytest.raises(InputError, match="CRC"):
+        kc.data.read_volume(tmp_path / "damaged.nii.gz")
 
 
 def test_a_series_is_ordered_by_position_and_matches_its_nifti_file(tmp_path):

@@ -75,3 +75,10 @@ def test_gdal_gets_nothing_but_local_images(tmp_path, pixels, monkeypatch, name,
     mosaic(tmp_path / "text.tif", ["tiles/a.tif"])
     with pytest.raises(InputError, match=message):
         kc.data.read_image(mosaic(tmp_path / "m.vrt", [name], more))
+
+
+def test_an_absurd_size_is_refused(tmp_path, pixels):
+    path = mosaic(tmp_path / "m.vrt", ["tiles/a.tif"])
+    path.write_text(path.read_text().replace('Size="16"', 'Size="2000000000"', 2))
+    with pytest.raises(kc.inference.FailedImagesError, match="the limit is"):
+        kc.predict(segmenter(), path)

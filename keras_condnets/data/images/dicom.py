@@ -56,7 +56,12 @@ def read_header(path: Path) -> Any:
 def _read_header(path: Path, *version: int) -> Any:
     with dicom_library() as pydicom:
         header = pydicom.dcmread(path, defer_size=2**16)
-        count_frames(header)
+        frames, syntax = count_frames(header), header.file_meta.TransferSyntaxUID
+        least = 8 if syntax.is_compressed else header.Rows * header.Columns * header.BitsAllocated // 8
+        if frames * least > path.stat().st_size and not syntax.is_deflated:
+            raise InputError(
+                f"The DICOM file is too small for its {frames:,} frame(s) of {header.Rows} rows."
+            )
         return header
 
 

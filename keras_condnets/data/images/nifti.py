@@ -43,23 +43,34 @@ def read_nifti(path: Path) -> Volume:
             image = kinds[0].from_file_map(kinds[0].make_file_map({"image": file}), mmap=False)
         except (nibabel.spatialimages.HeaderDataError, nibabel.wrapstruct.WrapStructError, OverflowError) as error:
             raise InputError(f"Its NIfTI header is damaged: {error}.") from error
-        values = _values(image.dataobj, path.stat().st_size * (_MOST_COMPRESSION if is_packed else 1))
+        proxy = image.dataobj
+        require_volume_size(proxy.shape or (0,))
+        if not _holds(path, file if is_packed else None, proxy.offset + math.prod(proxy.shape) * proxy.dtype.itemsize):
+            raise InputError(f"It is cut short, or its header is damaged: it is too small for the shape {proxy.shape}.")
+        values = _values(proxy)
         file.read(1)  # At the end, gzip verifies its checksum.
     unit = _MILLIMETRES.get(int(image.header["xyzt_units"]) % 8, 1)
     return Volume(values, np.diag([unit, unit, unit, 1]) @ image.affine, header=image.header)
 
 
-def _values(proxy: Any, most_bytes: int) -> Array:
-    require_volume_size(shape := proxy.shape or (0,))
-    if proxy.offset + math.prod(shape) * proxy.dtype.itemsize > most_bytes:
-        raise InputError(f"It is cut short, or its header is damaged: it is too small for the shape {shape}.")
+def _holds(path: Path, unpacked: IO[bytes] | None, length: int) -> bool:
+    """Whether the file has so many bytes, before any memory is taken for them. A gzip file ends with their count."""
+    size = path.stat().st_size
+    if not unpacked or length > size * _MOST_COMPRESSION:
+        return length <= size
+    with path.open("rb") as file:
+        file.seek(size - 4)
+        return int.from_bytes(file.read(), "little") == length % 2**32 or unpacked.seek(length) == length
+
+
+def _values(proxy: Any) -> Array:
     if proxy.dtype.names:
         values = structured_to_unstructured(proxy.get_unscaled())[..., :3]
     elif proxy.dtype.kind not in "uif":
         raise InputError(f"Expected voxels that are real numbers. Received: {proxy.dtype}")
     else:
         values = proxy.get_unscaled() if (proxy.slope, proxy.inter) == (1, 0) else np.asarray(proxy, np.float32)
-    return np.asarray(values.reshape((*(*shape, 1, 1)[:3], -1), order="F"))
+    return np.asarray(values.reshape((*(*proxy.shape, 1, 1)[:3], -1), order="F"))
 
 
 def write_nifti(path: Path, values: Array, like: Volume) -> None:

@@ -47,8 +47,10 @@ class Series(NamedTuple):
 
 def is_dicom(path: Path) -> bool:
     """By its content, since scanners often give no suffix. A DICOMDIR only lists other files."""
-    with suppress(OSError), path.open("rb") as file:
-        return DICOM.recognises(path, file.read(132)) and not path.name.upper().startswith("DICOMDIR")
+    with suppress(OSError):
+        if path.is_file() and not path.name.upper().startswith("DICOMDIR"):
+            with path.open("rb") as file:
+                return DICOM.recognises(path, file.read(132))
     return False
 
 
