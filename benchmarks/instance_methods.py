@@ -19,12 +19,12 @@ from timing import print_table
 
 import keras_condnets as kc
 from keras_condnets.tasks import losses, watershed
-from keras_condnets.tasks.instances import SPECK, Instances, compare_objects
+from keras_condnets.tasks.instances import Instances, compare_objects
 from keras_condnets.tasks.task import stack
 from keras_condnets.types import Array, Tensor
 
 TASK = Instances(kc.layers.Description("instances", ("background", "object", "boundary")))
-SIDE, BATCH, FLOW_STEPS = 96, 8, 30
+SIDE, BATCH, FLOW_STEPS, SPECK = 96, 8, 30, 12
 
 
 def with_targets(image: Array, numbers: Array) -> Array:

@@ -1,6 +1,7 @@
 """An outline for each object: interiors and boundaries in, a watershed out."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from itertools import islice
 from typing import Any
 
@@ -19,8 +20,10 @@ BACKGROUND, BOUNDARY = "background", "boundary"
 BORDER = 2
 """The width of the boundary at working scale. In a thin object it is narrower, to leave an interior."""
 SAMPLED = 64
-SPECK = 12
-"""The fewest pixels of an object, at working scale."""
+SPECK = 1 / 5
+"""Objects below this share of the usual diameter are dropped."""
+THRESHOLDS = np.array([0.35, 0.5, 0.65, 0.8])
+"""For the interior. A higher one parts more of the objects that touch, and drops the unsure ones."""
 
 
 class Instances(Task):
@@ -79,20 +82,21 @@ class Instances(Task):
 
     def is_foreground(self, probabilities: Array) -> Array:
         """False at nodata, which is NaN."""
-        return np.asarray(1 - probabilities[..., 0] >= self.description.threshold)
+        return np.asarray(probabilities[..., 0] <= 0.5)
 
     def flood(self, probabilities: Array) -> Array:
         """Numbers at working scale that reach a little beyond the objects, for `is_foreground` to trim."""
-        return watershed.flood(probabilities[..., 1:-1].sum(axis=-1), self.is_foreground(probabilities))
+        interior = probabilities[..., 1:-1].sum(axis=-1)
+        return watershed.flood(interior, self.is_foreground(probabilities), self.description.threshold)
 
     def votes(self, probabilities: Array) -> Array:
         """The likeliest of `kinds` at each interior pixel, and -1 elsewhere. An object is of the commonest one."""
         interiors = probabilities[..., 1:-1]
-        return np.where(interiors.sum(axis=-1) >= watershed.SEED, interiors.argmax(axis=-1), -1)
+        return np.where(interiors.sum(axis=-1) >= self.description.threshold, interiors.argmax(axis=-1), -1)
 
     def least_area(self, size: Size, working: Size) -> float:
         """In the pixels of an image of `size`. Anything smaller is a speck."""
-        return SPECK * size[0] * size[1] / (working[0] * working[1])
+        return np.pi / 4 * (SPECK * (self.diameter or 0)) ** 2 * size[0] * size[1] / (working[0] * working[1])
 
     def decode(self, probabilities: Array, size: Size) -> Array:
         """Objects are numbered from 1, in the order in which a row-by-row scan meets them."""
@@ -113,6 +117,14 @@ class Instances(Task):
     def example_stats(self, probabilities: Array, target: Array, size: Size) -> Tally:
         found = self.decode(probabilities, size)
         stats, pairs = compare_objects(found, target)
+
+        def counts_at(threshold: float) -> Array:
+            if threshold == self.description.threshold:
+                return stats["counts"]
+            other = type(self)(replace(self.description, threshold=threshold))
+            return compare_objects(other.decode(probabilities, size), target)[0]["counts"]
+
+        stats["counts_by_threshold"] = np.array(list(map(counts_at, THRESHOLDS)))
         if (kinds := len(self.kinds)) > 1:
             votes = self.votes(at_size(probabilities, size))
             cells = (found * kinds + votes)[votes >= 0]
@@ -132,6 +144,10 @@ class Instances(Task):
             "count_error": metrics.ratio(total["miscounted"], true),
             **({"class_accuracy": metrics.ratio(total["same_class"], matched)} if "same_class" in total else {}),
         }
+
+    def best_threshold(self, stats: Tally) -> float:
+        matched, found, true = stats["counts_by_threshold"].sum(axis=0).T
+        return metrics.best_of(THRESHOLDS, 2 * matched / np.maximum(found + true, 1))
 
     def class_counts(self, targets: Iterable[Array]) -> Array:
         return super().class_counts(self.encode(target, target.shape, target.shape) for target in targets)

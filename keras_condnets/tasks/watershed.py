@@ -7,9 +7,7 @@ from keras_condnets.types import Array, Size
 
 UNKNOWN = -1
 """In an image of object numbers, the value of pixels that count for nothing."""
-SEED = 0.5
-"""The probability from which a pixel counts as interior."""
-LEVELS = (0.35, 0.35, 0.2, 0.2, 0.1, 0.1, 0, 0, 0, 0)
+LEVELS = (0.5, 0.5, 0.35, 0.35, 0.2, 0.2, 0.1, 0.1, 0, 0, 0, 0)
 """The watershed advances one pixel at each, onto pixels that are at least so likely to be interior."""
 RING = 2
 REACH = len(LEVELS) + RING
@@ -49,7 +47,7 @@ def depths(numbers: Array) -> tuple[Array, Array]:
     return depth, deepest[owners]
 
 
-def flood(interior: Array, foreground: Array) -> Array:
+def flood(interior: Array, foreground: Array, threshold: float) -> Array:
     """Number each connected interior, and let the numbers spread over the foreground and a `RING` around it.
 
     Unlike a watershed with a queue, this looks no further than `REACH`, so a tile gives what the whole image does.
@@ -57,8 +55,9 @@ def flood(interior: Array, foreground: Array) -> Array:
     Args:
         interior: The probability that each pixel is interior.
         foreground: Whether it belongs to any object.
+        threshold: The probability from which an interior begins.
     """
-    numbers = np.pad(ndimage.label(foreground & (interior >= SEED))[0], 1)
+    numbers = np.pad(ndimage.label(foreground & (interior >= threshold))[0], 1)
     flat, height, width = numbers.ravel(), np.pad(interior, 1).ravel(), numbers.shape[1]
 
     def spread(onto: Array, levels: tuple[float, ...]) -> None:

@@ -33,7 +33,8 @@ class Levels:
 
 
 def outliner(kinds=("cell",), **description):
-    return Levels(Description("instances", ("background", *kinds, "boundary"), grid=4, halo=0, **description))
+    settings = {"grid": 4, "halo": 0, "diameter": 20, **description}
+    return Levels(Description("instances", ("background", *kinds, "boundary"), **settings))
 
 
 def read_features(result):
@@ -183,10 +184,10 @@ def test_nuclei_of_any_size_are_each_marked_once(diameter):
 
 def test_a_diameter_sets_the_scale_or_is_refused(tmp_path):
     image = painted([shapely.box(8, 8, 48, 48), shapely.box(60, 60, 68, 68)], (80, 80))
-    assert [kc.predict(outliner(diameter=10), image, diameter=size).count for size in (None, "40px")] == [2, 1]
-    for network, wrong in ((outliner(diameter=10), "large"), (outliner(diameter=10), 0), (segmenter(), 10)):
+    assert [kc.predict(outliner(), image, diameter=size).count for size in (None, "80px")] == [2, 1]
+    for network, wrong in ((outliner(), "large"), (outliner(), 0), (segmenter(), 10)):
         with pytest.raises(kc.InputError, match="`diameter`"):
             kc.predict(network, image, diameter=wrong)
-    kc.predict(outliner(diameter=10), image, tmp_path)
+    kc.predict(outliner(), image, tmp_path)
     with pytest.raises(kc.InputError, match="overwrite"):
-        kc.predict(outliner(diameter=10), image, tmp_path, diameter=40)
+        kc.predict(outliner(), image, tmp_path, diameter=80)
