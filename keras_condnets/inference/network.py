@@ -17,9 +17,9 @@ from keras_condnets.layers import Described, Description
 from keras_condnets.layers.feature_summary import FeatureSummary
 from keras_condnets.models import describe
 from keras_condnets.models.adapt import FIRST_CLASS, with_both_classes
-from keras_condnets.models.features import current_summary
+from keras_condnets.models.features import current_summary, weights_checksum
 from keras_condnets.models.graph import all_layers, graph_of
-from keras_condnets.models.receptive_field import receptive_fields
+from keras_condnets.models.receptive_field import receptive_fields, tiling
 from keras_condnets.storage import model_fingerprint
 from keras_condnets.types import Array, Tensor
 
@@ -71,10 +71,8 @@ class KerasNetwork(Tracer):
     @property
     def summary_digest(self) -> str | None:
         """Of the summary that `with_novelty` goes by. `None` if there is none, or the weights have changed since."""
-        return self._summary.digest if self.scored and self._summary and self._has_same_summary() else None
-
-    def _has_same_summary(self) -> bool:
-        return current_summary(self.model) is self._summary
+        summary = self._summary
+        return summary.digest if self.scored and summary and summary.weights == weights_checksum(self.model) else None
 
     def _scored(self, summary: FeatureSummary) -> Any:
         """`None` if the weights are those of the summary, and the graph is not."""
@@ -98,7 +96,14 @@ class KerasNetwork(Tracer):
         """
         now = _attributes(self.model)
         unchanged = len(now) == len(self._attributes) and all(map(operator.is_, now, self._attributes))
-        return unchanged and describe(self.model) == self.description and self._has_same_summary()
+        regained = not self._summary and current_summary(self.model)  # As when earlier weights are put back.
+        return unchanged and not regained and describe(self.model) == self.description
+
+    @cached_property
+    def halo(self) -> int | None:
+        """What its layers need. The description of a model from release 0.1.0 asks for more."""
+        halo: int | None = tiling(self.model)["halo"]
+        return halo
 
     @cached_property
     def bytes_per_pixel(self) -> float:

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import NamedTuple, TypeAlias
 
@@ -157,7 +158,10 @@ class Predictor:
     @cached_property
     def tiling(self) -> Tiling:
         memory = getattr(self.network, "bytes_per_pixel", TYPICAL_BYTES_PER_PIXEL)
-        return choose_tiling(self.task.description, self._tile, self._flips, memory)
+        description = self.task.description
+        if description.halo and (needed := getattr(self.network, "halo", None)):
+            description = replace(description, halo=min(needed, description.halo))
+        return choose_tiling(description, self._tile, self._flips, memory)
 
     @property
     def summary_digest(self) -> str | None:

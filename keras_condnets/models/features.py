@@ -51,7 +51,7 @@ def _is_activation(call: Call) -> bool:
 
 def weights_checksum(model: keras.Model) -> int:
     """It does not depend on the order of the variables, which freezing can change."""
-    values = (np.asarray(keras.ops.convert_to_tensor(variable)).ravel() for variable in model.weights)
+    values = (np.asarray(keras.ops.stop_gradient(variable.value)).ravel() for variable in model.weights)  # No copies.
     # An odd step, so that the sample does not keep to a few channels.
     return sum(zlib.crc32(flat[:: flat.size // SAMPLED_WEIGHTS | 1].tobytes()) for flat in values)
 

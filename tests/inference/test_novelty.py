@@ -124,8 +124,12 @@ def test_a_changed_model_reports_no_stale_novelty(classifier, change, tmp_path):
 def test_a_predictor_that_follows_training_stops_giving_a_novelty(classifier):
     predictor = kc.inference.Predictor(model := kc.zoo.load(classifier))
     assert predictor.novelties([(TRAINING[0], None)])[0].novelty < 2
+    weights = model.get_weights()
     fitted(model)
     assert predictor.novelties([(TRAINING[0], None)]) == [None]
+    assert kc.predict(model, TRAINING[0]).novelty is None
+    model.set_weights(weights)
+    assert kc.predict(model, TRAINING[0]).novelty < 2
 
 
 def test_renaming_and_freezing_keep_the_summary(classifier):
@@ -173,9 +177,8 @@ def test_a_large_raster_gets_a_novelty_by_tile_however_it_is_cut(segmenter, tmp_
     assert [float(tiles[2][key]) for key in ("longitude", "latitude")] == pytest.approx(np.ravel(centre), abs=1e-7)
     whole = kc.predict(segmenter, path, tile=2048)
     np.testing.assert_allclose(result.novelty_tiles, whole.novelty_tiles, rtol=0.02)
-    assert result.novelty == pytest.approx(
-        np.exp(np.average(np.log(whole.novelty_tiles[:, 4]), weights=[256] * 3 + [100])), rel=0.02
-    )
+    mean = np.average(np.log(whole.novelty_tiles[:, 4]), weights=[256, 256, 256, 100])
+    assert result.novelty == pytest.approx(np.exp(mean), rel=0.02)
 
 
 def test_each_patch_of_a_map_has_the_novelty_that_it_has_alone(classifier):
@@ -183,9 +186,8 @@ def test_each_patch_of_a_map_has_the_novelty_that_it_has_alone(classifier):
     scene = np.concatenate([np.concatenate(patches[:2], axis=1), np.concatenate(patches[2:], axis=1)])
     tiles = kc.predict(model, scene, patches=True).novelty_tiles
     alone = [result.novelty for result in kc.predict(model, patches)]
-    np.testing.assert_allclose(
-        tiles, np.column_stack([[0, 24, 0, 24], [0, 0, 24, 24], [24] * 4, [24] * 4, alone]), 1e-4
-    )
+    np.testing.assert_array_equal(tiles[:, :4], [[x, y, 24, 24] for y in (0, 24) for x in (0, 24)])
+    np.testing.assert_allclose(tiles[:, 4], alone, rtol=1e-4)
 
 
 def test_the_table_covers_every_result_in_the_folder(segmenter, tmp_path):
@@ -223,8 +225,5 @@ def test_the_commands_say_how_many_images_are_unfamiliar(classifier, tmp_path):
     report = kc.evaluate(classifier, tmp_path / "test.csv", tmp_path / "report", resamples=0)
     median = np.median([float(row["novelty"]) for row in table[:3]])
     assert report["domains"]["tissue"]["novelty"] == {"median": pytest.approx(median, rel=1e-4), "unfamiliar": 0}
-    assert (report["domains"]["stripes"]["novelty"]["unfamiliar"], report["pooled"]["novelty"]["unfamiliar"]) == (
-        1,
-        0.4,
-    )
+    assert [part["novelty"]["unfamiliar"] for part in (report["domains"]["stripes"], report["pooled"])] == [1, 0.4]
     assert "100.0% unfamiliar" in (tmp_path / "report/report.html").read_text("utf-8")
