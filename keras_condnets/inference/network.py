@@ -17,6 +17,7 @@ from keras_condnets.layers import Described, Description
 from keras_condnets.layers.feature_summary import FeatureSummary
 from keras_condnets.models import describe
 from keras_condnets.models.adapt import FIRST_CLASS, with_both_classes
+from keras_condnets.models.description import carriers
 from keras_condnets.models.features import current_summary, weights_checksum
 from keras_condnets.models.graph import all_layers, graph_of
 from keras_condnets.models.receptive_field import receptive_fields, tiling
@@ -152,6 +153,13 @@ def assumptions(network: Network) -> list[str]:
     if network.description.task == "detection":
         notes.append("The model's one channel is read as a heat map of points. A mask needs a softmax over two.")
     return notes
+
+
+def has_stale_summary(network: Network) -> bool:
+    """Whether the model carries a summary of training features that its weights or layers have left behind."""
+    if not isinstance(network, KerasNetwork):
+        return False
+    return any(carrier.summary for carrier in carriers(network.model)) and not network.summary_digest
 
 
 def fingerprint(network: Network) -> str:

@@ -26,7 +26,7 @@ from keras_condnets.inference import formats
 from keras_condnets.inference.diameters import Diameter, as_diameter
 from keras_condnets.inference.inputs import NOVELTY, TABLE, Inputs, Item, is_single, list_items
 from keras_condnets.inference.ledger import Entry, Folder, job_settings
-from keras_condnets.inference.network import Network, assumptions, fingerprint
+from keras_condnets.inference.network import Network, assumptions, fingerprint, has_stale_summary
 from keras_condnets.inference.novelty import LARGE, NoveltyTally, as_cells, read_tiles, write_tiles
 from keras_condnets.inference.predictor import InferenceStep, Predictor, Steps, run_overlapped, then
 from keras_condnets.inference.vectors import Outlining
@@ -428,6 +428,8 @@ def predict(
     with bar, small_block_cache():
         job.run(items)
     notes = [*assumptions(predictor.network), *sorted(predictor.warnings)]
+    if verbose and has_stale_summary(predictor.network):
+        notes.append("The model has changed since it was trained, so it gives no novelty. kc.fit_novelty renews that.")
     if job.leftovers:
         notes.append(
             f"{out} also holds {len(job.leftovers):,} file(s) that an earlier job made with another model, other "

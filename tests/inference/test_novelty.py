@@ -111,13 +111,14 @@ CHANGES = {
 
 
 @pytest.mark.parametrize("change", CHANGES)
-def test_a_changed_model_reports_no_stale_novelty(classifier, change, tmp_path):
+def test_a_changed_model_reports_no_stale_novelty(classifier, change, tmp_path, capsys):
     model, image = kc.zoo.load(classifier), TRAINING[0, ..., 0]
     assert kc.predict(model, image).novelty
     (model := CHANGES[change](model)).save(tmp_path / "changed.keras")
     for changed in (model, tmp_path / "changed.keras"):
-        result = kc.predict(changed, image, tmp_path / "out")
+        result = kc.predict(changed, image, tmp_path / "out", verbose=True)
         assert (result.novelty, result.unfamiliar) == (None, None)
+        assert "kc.fit_novelty" in capsys.readouterr().err
     assert visible(tmp_path / "out") == ["predictions.csv"]
 
 
