@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from keras_condnets.tasks.classification import choose_class
-from keras_condnets.training.adapt_teachers import Symmetries, Teacher, agreement
+from keras_condnets.training.adapt_teachers import SCARCE, Symmetries, Teacher, agreement
 from keras_condnets.types import Array
 
 INDIFFERENT = 0.75
@@ -33,13 +33,24 @@ def find_symmetries(teacher: Teacher, images: Array) -> Symmetries:
     return Symmetries("all" if turns else "horizontal" if mirrors else "none", inverts)
 
 
-def retained(before: Array, after: Array, threshold: float) -> Array:
-    """For each class, the share of its sure images or pixels that is still given to it. 1 if it had too few."""
+def retained(before: Array, after: Array, threshold: float, new_threshold: float) -> Array:
+    """For each class that ends up scarce, the share of its sure images or pixels that it keeps. 1 for the others.
+
+    A class that stays common may rightly lose many: in a new domain, one class often collects the mistakes.
+    """
     if before.shape[-1] == 1:  # A heat map.
         before, after = (np.concatenate([1 - heat, heat], axis=-1) for heat in (before, after))
-    sure = before.reshape(-1, before.shape[-1]) >= max(SURE, threshold)
-    stays = choose_class(after, threshold).reshape(-1, 1) == np.arange(before.shape[-1])
-    return np.where(sure.sum(axis=0) >= FEWEST_SURE, (sure & stays).sum(axis=0) / np.maximum(sure.sum(axis=0), 1), 1)
+    classes = np.arange(before.shape[-1])
+    sure = (choose_class(before, threshold)[..., None] == classes) & (before >= SURE)
+    sure, given = sure.reshape(-1, len(classes)), choose_class(after, new_threshold).reshape(-1, 1) == classes
+    at_risk = (sure.sum(axis=0) >= FEWEST_SURE) & (given.mean(axis=0) < SCARCE / len(classes))
+    return np.where(at_risk, (sure & given).sum(axis=0) / np.maximum(sure.sum(axis=0), 1), 1)
+
+
+def matching_threshold(before: Array, after: Array, threshold: float) -> float:
+    """At which `after` has as many positives as `before`. Of two classes that overlap, self-training favours one."""
+    positives, ranked = np.count_nonzero(before[:, 1] >= threshold), np.sort(np.append(after[:, 1], (0, 1)))[::-1]
+    return float(np.clip(ranked[positives : positives + 2].mean(), 1e-6, 1 - 1e-6))
 
 
 class Judge:
@@ -47,10 +58,12 @@ class Judge:
 
     Attributes:
         checks: The measures so far, by name.
+        threshold: For the model as it was last measured.
     """
 
     def __init__(self, teacher: Teacher, images: Array, held_out: int) -> None:
         self.teacher, self.images, self._before = teacher, images, teacher.predict(images)
+        self.threshold = teacher.task.description.threshold
         self.symmetries = find_symmetries(teacher, images[:held_out])
         self._steadiness = teacher.steadiness(images[:held_out], self.symmetries)
         self.checks = {"steadiness_before": self._steadiness()}
@@ -68,7 +81,9 @@ class Judge:
 
     def reason_to_undo(self) -> str | None:
         description, after = self.teacher.task.description, self.teacher.predict(self.images)
-        kept = retained(self._before, after, description.threshold)
+        if after.shape[1:] == (2,):
+            self.threshold = matching_threshold(self._before, after, description.threshold)
+        kept = retained(self._before, after, description.threshold, self.threshold)
         self.checks |= {
             "steadiness_after": self._steadiness(),
             "agreement": agreement(self._before, after),

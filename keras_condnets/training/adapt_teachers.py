@@ -18,6 +18,9 @@ from keras_condnets.training.augment import Draws, change_appearance, warp
 from keras_condnets.training.recipe import Augment
 from keras_condnets.types import Array, Tensor
 
+SCARCE = 0.5
+"""A class is scarce if it has less than this part of an equal share."""
+
 
 class Symmetries(NamedTuple):
     """The changes that a model is indifferent to, so that they cannot alter a label."""
@@ -98,8 +101,6 @@ class LabelTeacher(Teacher):
     NEIGHBORS, TEMPERATURE, VOTE = 20, 0.1, 0.75
     FIRST_SHARE, LAST_SHARE = 0.5, 0.95
     FEWEST_VIEWS = 128
-    SCARCE = 0.5
-    """A class is scarce if it has less than this part of an equal share."""
 
     def __init__(self, model: keras.Model) -> None:
         super().__init__(model)
@@ -130,7 +131,7 @@ class LabelTeacher(Teacher):
 
     def prior(self, targets: Array) -> Array:
         counts = np.bincount(targets[~np.isnan(targets)].astype(int), minlength=self.task.classes)
-        return np.asarray(np.clip(counts / counts.mean() / self.SCARCE, 1e-3, 1), np.float32)
+        return np.asarray(np.clip(counts / counts.mean() / SCARCE, 1e-3, 1), np.float32)
 
     def augment(self, symmetries: Symmetries) -> Augment:
         geometry = {"flip": symmetries.flip, "rotate": 15, "zoom": 0.3, "shear": 0.2, "shift": 0.1}

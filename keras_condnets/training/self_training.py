@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from keras_condnets.models import describe
 from keras_condnets.models.adapt import taking_pixels
-from keras_condnets.models.description import carriers
+from keras_condnets.models.description import carriers, carry
 from keras_condnets.models.graph import Rewriter
 from keras_condnets.runtime import prefetch
 from keras_condnets.tasks import IGNORE, task_of
@@ -63,7 +63,7 @@ def forward_work(model: keras.Model, side: int) -> float:
 
 @dataclass(frozen=True)
 class Allowance:
-    """What fits into `WORK` for one model. It depends on no clock, so every machine gives the same run.
+    """What fits into `WORK` for one model. It depends on no clock, so every machine takes the same steps.
 
     Attributes:
         side: Of the images or crops that the model learns on.
@@ -96,20 +96,19 @@ class Allowance:
         return int(np.clip(self.forward_passes / each, SMALLEST_SAMPLE, LARGEST_SAMPLE))
 
     def settings(self, images: Array, steps: int | None) -> Training:
-        """One pass over `images` in each round, or more over a small sample."""
-        crops, most = (
-            len(images) * (images.shape[1] / self.side) ** 2,
-            self.sample_size * (self.tile / self.side) ** 2,
-        )
-        size = int(np.clip(self.rounds * most // FEWEST_STEPS // 8 * 8, 4, self.teacher.batch_size))
-        steps = steps or round(self.rounds * min(max(crops, FEWEST_STEPS * size / self.rounds), most) / size)
+        """One pass over `images` in each round. Few images get smaller batches, and then more passes."""
+        usual, crops = self.teacher.batch_size, len(images) * (images.shape[1] / self.side) ** 2
+        size = int(np.clip(self.rounds * crops // FEWEST_STEPS // 4 * 4, usual // 4, usual))
+        most = self.rounds * self.sample_size * (self.tile / self.side) ** 2 / size
+        steps = steps or math.ceil(min(max(self.rounds * crops / size, FEWEST_STEPS), most))
+        rate = self.teacher.learning_rate * math.sqrt(size / usual * min(1, SMALL_MODEL / self.weights))
         rounds = min(self.rounds, steps)
         return Training.parse(
             {
                 "epochs": rounds,
                 "steps_per_epoch": math.ceil(steps / rounds),
                 "batch_size": size,
-                "learning_rate": self.teacher.learning_rate * min(1, math.sqrt(SMALL_MODEL / self.weights)),
+                "learning_rate": rate,
                 "weight_decay": 0,
                 "freeze_statistics": 1,  # A site's own statistics would make its commonest class the average.
                 "precision": "bfloat16",
@@ -195,6 +194,7 @@ def self_train(
     if reason := judge.reason_to_undo():
         return Outcome(False, f"Kept the original weights: {reason}", rounds * length, judge.checks)
     model.set_weights(step.model.get_weights())
+    carry(model, threshold=judge.threshold)
     return Outcome(True, f"Adapted: {judge.gain()}", rounds * length, judge.checks)
 
 
