@@ -16,6 +16,7 @@ LEAST_GAIN = 0.1
 """The share of its unsteadiness that a model must lose."""
 LEAST_AGREEMENT, LEAST_RETAINED = 0.6, 0.7
 SURE, FEWEST_SURE = 0.8, 5
+DIVERGED = "the training diverged."
 
 
 def find_symmetries(teacher: Teacher, images: Array) -> Symmetries:
@@ -81,6 +82,8 @@ class Judge:
 
     def reason_to_undo(self) -> str | None:
         description, after = self.teacher.task.description, self.teacher.predict(self.images)
+        if not np.isfinite(after).all():
+            return DIVERGED
         if after.shape[1:] == (2,):
             self.threshold = matching_threshold(self._before, after, description.threshold)
         kept = retained(self._before, after, description.threshold, self.threshold)

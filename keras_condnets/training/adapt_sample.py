@@ -17,7 +17,7 @@ from keras_condnets.errors import InputError
 from keras_condnets.inference import Predictor
 from keras_condnets.inference.inputs import Item
 from keras_condnets.inference.predictor import working_image
-from keras_condnets.inference.writers import needs_map
+from keras_condnets.inference.writers import GLASS, LEAST_TISSUE, needs_map
 from keras_condnets.tasks import Task
 from keras_condnets.tasks.task import working_size
 from keras_condnets.types import Array, Size
@@ -57,13 +57,14 @@ def draw_sample(
     reading: ReadOptions,
     *,
     side: int,
+    least_side: int,
     count: int,
     seed: int,
     advance: Callable[[int], None] = lambda tiles: None,
 ) -> Sample:
     """Up to `count` images or tiles, spread evenly over `items`. Empty ones and copies are left out.
 
-    Tiles are `side` pixels across, or less if most images are smaller.
+    Tiles are `side` pixels across, or down to `least_side` if most images are smaller.
     """
     random, task = np.random.default_rng((seed, 0)), predictor.task
     found: dict[int, Array] = {}
@@ -90,7 +91,7 @@ def draw_sample(
             sources += bool(new)
     kept = list(found.values())
     _require_enough(task, kept, len(items), failures, count)
-    side = max(int(np.median([max(tile.shape[:2]) for tile in kept])), min(side, task.description.input_size or 0))
+    side = max(int(np.median([max(tile.shape[:2]) for tile in kept])), least_side)
     filled = (_filled(kept[i][:side, :side], side) for i in random.permutation(len(kept)))
     images, valid = map(np.stack, zip(*filled, strict=True))
     return Sample(images, valid, np.array(digests, np.uint64), sources, failures)
@@ -123,10 +124,13 @@ def _cut(task: Task, source: ImageSource, side: int, quota: int, random: np.rand
         description if task.dense else replace(description, image_size=None), source.size, source.pixel_size
     )
     read, (tops, lefts) = source.at(size), _corners(size, side)
+    is_tissue = source.stored.is_slide or not (task.dense or source.profile)  # As in a map of patches.
     cells = random.choice(len(tops) * len(lefts), min(len(tops) * len(lefts), TRIES * quota), replace=False)
     for start in range(0, len(cells), quota):
         for row, column in (divmod(cell, len(lefts)) for cell in np.sort(cells[start : start + quota])):
-            yield read(overlap(window_of((at, at + side) for at in (tops[row], lefts[column])), whole(size)))
+            tile = read(overlap(window_of((at, at + side) for at in (tops[row], lefts[column])), whole(size)))
+            if not is_tissue or (tile.min(axis=-1) < GLASS).mean() > LEAST_TISSUE:
+                yield tile
 
 
 def _corners(size: Size, side: int) -> list[list[int]]:
@@ -135,6 +139,7 @@ def _corners(size: Size, side: int) -> list[list[int]]:
 
 
 def _has_content(tile: Array) -> bool:
+    """Whether a quarter of it is data, and that is not flat."""
     values = tile[~np.isnan(tile[..., 0])]
     return bool(4 * len(values) >= tile[..., 0].size and np.ptp(values, axis=0).max() > FLAT)
 

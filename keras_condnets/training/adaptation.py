@@ -90,6 +90,7 @@ def adapt_to(
             predictor,
             reading,
             side=allowance.tile,
+            least_side=allowance.side,
             count=allowance.sample_size,
             seed=seed,
             advance=lambda tiles: bar.advance(reading_task, tiles),

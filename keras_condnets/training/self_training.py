@@ -17,7 +17,7 @@ from keras_condnets.models.description import carriers, carry
 from keras_condnets.models.graph import Rewriter
 from keras_condnets.runtime import prefetch
 from keras_condnets.tasks import IGNORE, task_of
-from keras_condnets.training.adapt_check import Judge
+from keras_condnets.training.adapt_check import DIVERGED, Judge
 from keras_condnets.training.adapt_sample import Sample
 from keras_condnets.training.adapt_teachers import Symmetries, Teacher
 from keras_condnets.training.augment import Draws, change_appearance, warp
@@ -150,6 +150,7 @@ def self_train(
     save: Callable[[Checkpoint], None],
 ) -> Outcome:
     """Train a copy of `model` from where `state` stopped. `model` takes its weights only if they pass the checks."""
+    keras.utils.set_random_seed(seed)
     held_out = min(len(sample.images) // 6 + 1, allowance.teacher.checked // 4)
     images, valid = sample.images[held_out:], sample.valid[held_out:]
     settings, student = allowance.settings(images, steps), Rewriter().rewrite(taking_pixels(model))
@@ -159,16 +160,18 @@ def self_train(
     step = Descent(student, _TaskLoss, settings, rounds * length, Cluster(tf.distribute.get_strategy()))
     teacher = allowance.teacher(step.model)
     judge = Judge(teacher, sample.images[: teacher.checked], held_out)
+
+    def kept(reason: str, taken: int) -> Outcome:
+        return Outcome(False, f"Kept the original weights: {reason}", taken, judge.checks)
+
     if reason := judge.reason_not_to_start():
-        return Outcome(False, f"Kept the original weights: {reason}", 0, judge.checks)
+        return kept(reason, 0)
 
     monitor.console.print(
         f"Adapting to {len(sample.images):,} {'tiles of ' * teacher.task.dense}images in {rounds * length:,} steps."
     )
-    began, batches = (
-        time.monotonic() - state.seconds,
-        _Batches(teacher, judge.symmetries, images, allowance.side, settings, seed),
-    )
+    batches = _Batches(teacher, judge.symmetries, images, allowance.side, settings, seed)
+    began = time.monotonic() - state.seconds
     with monitor.training(state.history, rounds, length, "loss"):
         fixed = None
         if not teacher.renews:
@@ -183,16 +186,14 @@ def self_train(
                     total += (loss := step(batch, i)["loss"])
                     monitor.step(loss)
             if not math.isfinite(total):
-                return Outcome(
-                    False, "Kept the original weights: the loss diverged.", (number + 1) * length, judge.checks
-                )
+                return kept(DIVERGED, (number + 1) * length)
             state.history.append({"epoch": number + 1, "loss": total / length})
             state.variables, state.seconds = [v.numpy() for v in step.variables], time.monotonic() - began
             save(state)
             monitor.console.print(f"round {number + 1}/{rounds}  loss {total / length:.4f}")
 
     if reason := judge.reason_to_undo():
-        return Outcome(False, f"Kept the original weights: {reason}", rounds * length, judge.checks)
+        return kept(reason, rounds * length)
     model.set_weights(step.model.get_weights())
     carry(model, threshold=judge.threshold)
     return Outcome(True, f"Adapted: {judge.gain()}", rounds * length, judge.checks)

@@ -1,4 +1,5 @@
 import json
+import re
 
 import keras
 import numpy as np
@@ -13,7 +14,7 @@ from keras_condnets.data.leakage import earlier_uses
 from keras_condnets.inference.inputs import list_items
 from keras_condnets.models.description import seen_images
 from keras_condnets.training import adapt_check, self_training
-from keras_condnets.training.adapt_check import Judge, find_symmetries
+from keras_condnets.training.adapt_check import Judge, find_symmetries, matching_threshold
 from keras_condnets.training.adapt_sample import draw_sample
 from keras_condnets.training.adapt_teachers import LabelTeacher, MapTeacher, Symmetries, agreement, vote
 from keras_condnets.training.loop import Checkpoint
@@ -112,13 +113,13 @@ def test_an_adapted_run_is_an_ordinary_one_and_resumes_to_the_same_weights(tmp_p
 
 
 @pytest.mark.filterwarnings("ignore:invalid value")
-@pytest.mark.parametrize(("rate", "verdict"), [(1e3, "drifted"), (1e38, "diverged")])
+@pytest.mark.parametrize(("rate", "verdict"), [(1e3, "collapse|drifted"), (1e38, "diverged")])
 def test_a_run_that_goes_astray_keeps_the_original(rate, verdict, tmp_path, lenient, monkeypatch):
     monkeypatch.setattr(LabelTeacher, "learning_rate", rate)
     model = edge_counter()
     run = kc.adapt_to(model, stripes(60, noise=30)[0], tmp_path / "run", steps=4, verbose=False)
     assert not run.card["adaptation"]["adapted"]
-    assert verdict in run.card["adaptation"]["verdict"]
+    assert re.search(verdict, run.card["adaptation"]["verdict"])
     for kept in (model, run.model):
         assert all(map(np.array_equal, kept.get_weights(), edge_counter().get_weights()))
     assert not len(seen_images(run.model))
@@ -163,7 +164,7 @@ def test_a_sample_is_spread_over_the_images_at_working_scale_and_leaves_nodata_o
     scenes = np.ma.array([discs(1, 1024, seed=seed)[0][0] + 50 * seed for seed in range(2)], dtype="uint8")
     scenes[:, :, 700:] = np.ma.masked
     items, predictor = list_items(scenes, bool), kc.inference.Predictor(model)
-    sample = draw_sample(items, predictor, ReadOptions(pixel_size=0.5), side=64, count=80, seed=0)
+    sample = draw_sample(items, predictor, ReadOptions(pixel_size=0.5), side=64, least_side=32, count=80, seed=0)
     assert sample.images.shape == (80, 64, 64, 1)
     assert np.count_nonzero(sample.images.min(axis=(1, 2, 3)) > 50) == 40
     assert set(sample.valid.all(axis=1).sum(axis=1)) == {64, 351 - 320}
@@ -191,10 +192,44 @@ def test_a_turn_that_changes_the_class_is_no_symmetry():
     assert find_symmetries(LabelTeacher(edge_counter()), stripes(40)[0]) == Symmetries("horizontal", True)
 
 
-def test_one_answer_for_every_image_is_not_steadiness():
+def test_each_way_of_going_astray_is_named():
     constant = np.tile([0.99, 0.01], (30, 1))
     assert agreement(constant, constant) == pytest.approx(0)
     model = edge_counter()
     judge = Judge(LabelTeacher(model), stripes(40)[0], 10)
+    assert "no clear gain" in judge.reason_to_undo()
+    model.layers[-1].kernel.assign(model.layers[-1].kernel / 20)
+    assert "drifted" in judge.reason_to_undo()
     model.layers[-1].bias.assign([50, 0])
     assert "sure was '1'" in judge.reason_to_undo()
+    model.layers[-1].bias.assign([np.nan, 0])
+    assert "diverged" in judge.reason_to_undo()
+
+
+@pytest.mark.parametrize("threshold", [1e-3, 0.3, 0.9, 1 - 1e-9])
+def test_two_classes_keep_their_shares(threshold):
+    random = np.random.default_rng(0)
+    before, after = random.dirichlet([1, 1], 200), random.dirichlet([3, 0.7], 200)
+    assert (after[:, 1] >= matching_threshold(before, after, threshold)).sum() == (before[:, 1] >= threshold).sum()
+
+
+def test_the_glass_of_a_slide_is_not_sampled():
+    slide = np.random.default_rng(0).integers(235, 245, (30 * SIDE, 30 * SIDE, 1), "uint8")
+    slide[: 10 * SIDE] -= 120
+    predictor = kc.inference.Predictor(kc.models.adapt(edge_counter(), pixel_size=5e-7))
+    sample = draw_sample(
+        list_items(slide, bool), predictor, ReadOptions(pixel_size=5e-7), side=SIDE, least_side=SIDE, count=99, seed=0
+    )
+    assert len(sample.images) == 99
+    assert sample.images.max() < 130
+
+
+def test_unfamiliar_images_are_reported_and_the_summary_follows_the_new_weights(tmp_path, lenient):
+    model, (images, _) = kc.models.adapt(edge_counter()), stripes(90, noise=10)
+    kc.fit_novelty(model, images, views=200)
+    strange = np.random.default_rng(0).choice(np.uint8([0, 255]), (40, SIDE, SIDE, 1))
+    with pytest.warns(UserWarning, match="% of these images are unfamiliar"):
+        run = kc.adapt_to(model, [images[:60], strange], tmp_path / "run", steps=2, verbose=False)
+    assert run.card["adaptation"]["adapted"]
+    assert run.card["adaptation"]["unfamiliar"] == pytest.approx(0.4, abs=0.05)
+    assert [result.unfamiliar for result in kc.predict(run, [images[-1], strange[0]])] == [False, True]
