@@ -151,14 +151,18 @@ class VolumeDataset(Dataset):
         """What each volume is read as."""
         return [self.slicing.modality or scan.modality for scan in self._scans()]
 
+    @property
+    def acquired(self) -> Counter[int]:
+        """How many of the volumes show that they were acquired along each axis."""
+        return Counter(axis for scan in self._scans() if (axis := scan.outline.geometry.acquired) is not None)
+
     def usual_slicing(self) -> Slicing:
         """The plane and the modality on which these volumes agree, where the options name none."""
-        stacked = Counter(scan.outline.geometry.acquired for scan in self._scans())
-        del stacked[None]
+        stacked = self.acquired
         axis, count = stacked.most_common(1)[0] if stacked else (0, 0)
         kinds = {scan.modality for scan in self._scans()}
         return Slicing(
-            self.options.plane or (PLANES[axis or 0] if count >= AGREEMENT * stacked.total() else None),
+            self.options.plane or (PLANES[axis] if count >= AGREEMENT * stacked.total() else None),
             self.options.modality or (kinds.pop() if len(kinds) == 1 else None),
             context=self.options.context or 0,
         )

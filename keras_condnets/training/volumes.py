@@ -9,12 +9,13 @@ import pandas as pd
 
 from keras_condnets.data import IGNORE, Dataset, Splits
 from keras_condnets.data.images.intensity import MAX_CHANNELS
-from keras_condnets.data.images.volume import HOUNSFIELD
+from keras_condnets.data.images.volume import HOUNSFIELD, PLANES, labelled_areas
 from keras_condnets.data.volumes import VolumeDataset
 from keras_condnets.layers import Description
 from keras_condnets.layers.sensor import ValueRange
+from keras_condnets.layers.slicing import Plane, Slicing
 from keras_condnets.training.recipe import Recipe
-from keras_condnets.training.traits import sample
+from keras_condnets.training.traits import SAMPLED_MASKS, sample
 from keras_condnets.types import Array
 
 SMALL_SLICES = 96
@@ -33,7 +34,10 @@ def slice_volumes(recipe: Recipe, splits: Splits, start: Description | None) -> 
     if start and (known := start.slicing):
         slicing = replace(known, plane=known.plane or slicing.plane, modality=slicing.modality)
     train = train.with_slicing(slicing)
-    is_small = train.has_masks and np.median(train.table["height"] * train.table["width"]) <= SMALL_SLICES**2
+    is_small = train.has_masks and _has_small_slices(train)
+    if is_small and not (train.acquired or train.options.plane or (start and start.slicing)):
+        train = train.with_slicing(slicing := replace(slicing, plane=_fullest_plane(train)))
+        reasons.append(f"The voxels favour no plane, and the labels fit into the fewest {slicing.plane} slices.")
     if is_small and wanted.start is None and wanted.options.keys() <= {"widths"}:
         recipe = recipe.updated({"model.from": "unet"})
         reasons.append("The slices are small, so a U-Net learns from scratch.")
@@ -50,9 +54,30 @@ def slice_volumes(recipe: Recipe, splits: Splits, start: Description | None) -> 
     return recipe, Splits(train, validation, test, splits.rule), [*train.notes(), *reasons]
 
 
+def _has_small_slices(volumes: VolumeDataset) -> bool:
+    return bool(np.median(volumes.table["height"] * volumes.table["width"]) <= SMALL_SLICES**2)
+
+
+def _sample(volumes: VolumeDataset, count: int) -> VolumeDataset:
+    return cast(VolumeDataset, sample(volumes, count, volumes.table["domain"].to_numpy()))
+
+
+def _fullest_plane(train: VolumeDataset) -> Plane:
+    """Of the planes with small slices, that in which one slice shows the most of what is labelled."""
+
+    def labelled_slices(plane: Plane) -> tuple[bool, int]:
+        cut = train.with_slicing(Slicing(plane))
+        part = _sample(cut, SAMPLED_MASKS)
+        return not _has_small_slices(cut), sum(
+            len(labelled_areas(part.masks(i)).nonzero()[0]) for i in range(len(part))
+        )
+
+    return min(PLANES, key=labelled_slices)
+
+
 def _window(scans: VolumeDataset) -> ValueRange:
     """Around all but the outer half percents of each class's values."""
-    part, ends = cast(VolumeDataset, sample(scans, SAMPLED_VOLUMES, scans.table["domain"].to_numpy())), []
+    part, ends = _sample(scans, SAMPLED_VOLUMES), []
     for i in range(len(part)):
         slices, masks = part.cut(i), part.masks(i)
         marked = (masks != 0) & (masks != IGNORE)

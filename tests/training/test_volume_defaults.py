@@ -28,6 +28,14 @@ def test_the_plane_and_the_ct_window_follow_from_the_volumes(tmp_path):
     assert make_plan(plan.recipe).description == plan.description
 
 
+def test_cubic_voxels_are_sliced_where_the_labels_are_thinnest(tmp_path):
+    mask = np.zeros((12, 12, 12), np.uint8)
+    mask[4:6, 2:9, 3:8] = 1
+    recipe = Recipe.of(scans(tmp_path, 4, mask, (1, 1, 1)))
+    assert make_plan(recipe).description.slicing.plane == "sagittal"
+    assert make_plan(recipe.updated({"data.plane": "axial"})).description.slicing.plane == "axial"
+
+
 def test_a_class_that_keeps_to_one_side_in_any_slice_rules_out_mirroring(tmp_path):
     mask = np.zeros((12, 12, 4), np.uint8)
     mask[3:9, 3:9, 0] = 1
