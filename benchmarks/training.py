@@ -36,12 +36,12 @@ FAMILIES = {
     ),
     "`resnet_small`, 32 x 100 x 100": (
         PATCHES,
-        {},
+        {"model.from": "resnet_small"},
         {"plain": {}, "NSL 5": {"model.neighborhood": 5}, "CBN": CONDITIONAL},
     ),
     "Small U-Net, 8 x 128 x 128": (
         SCENES,
-        {},
+        {"model.from": "unet"},
         {
             "plain": {},
             "CBN": CONDITIONAL | IMAGE_WIDE,

@@ -16,6 +16,7 @@ from keras_condnets.layers.resize import ResizeToPatches
 from keras_condnets.models.adapt import adapt
 from keras_condnets.models.adapt import unfreeze as unfreeze_all
 from keras_condnets.models.backbones import backbone_named
+from keras_condnets.models.backbones.backbone import Backbone
 from keras_condnets.models.blocks import Normalizer
 from keras_condnets.models.graph import Rewriter, all_layers, copy_of
 from keras_condnets.types import Array, PathLike, Tensor
@@ -124,11 +125,11 @@ def backbone_layers(model: keras.Model, *fine_tuning: FineTuning) -> list[keras.
     return _layers_of(model, [marker for marker in _markers(model) if marker.fine_tuning in fine_tuning])
 
 
-def pretrained_layers(model: keras.Model) -> Iterator[tuple[keras.Layer, int | None]]:
-    """The layers that started from published weights, each with its `Backbone.blocks_above`."""
+def pretrained_layers(model: keras.Model) -> Iterator[tuple[keras.Layer, Backbone]]:
+    """The layers that started from published weights, each with its backbone."""
     for marker in _markers(model):
         for layer in _layers_of(model, [marker]) if marker.pretrained else ():
-            yield layer, backbone_named(marker.backbone).blocks_above(layer.name)
+            yield layer, backbone_named(marker.backbone)
 
 
 def unfreeze(model: keras.Model, backbone: bool = False) -> None:
@@ -195,5 +196,6 @@ def _layers_of(model: keras.Model, markers: list[BackboneInput]) -> list[keras.L
 
 
 def _freeze_backbones(model: keras.Model) -> None:
-    for layer in backbone_layers(model, "frozen", "low_rank"):
+    embedding = [layer for layer, backbone in pretrained_layers(model) if layer.name in backbone.embedding]
+    for layer in (*backbone_layers(model, "frozen", "low_rank"), *embedding):
         layer.trainable = False

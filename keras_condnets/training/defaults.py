@@ -30,7 +30,7 @@ PRETRAINED = {"label": BACKBONE, "values": BACKBONE, "mask": f"unet_{BACKBONE}",
 WORK, VALIDATION_WORK = 52e12, 2e12
 """Floating-point operations for training, and for each pass over the validation data. Two cores do 7e12 a minute."""
 EPOCHS, MOST_PASSES = 3, 40
-FINE_TUNING = {"learning_rate": 3e-4, "pretrained_rate": 0.3, "layer_decay": 0.8}
+FINE_TUNING = {"learning_rate": 3e-4, "layer_decay": 0.8}
 THIN, THICK = 8, 24
 """In pixels: objects thinner than the first need full resolution, and those thicker than the second can be shrunk."""
 CROP, ENLARGED = 256, 336
@@ -121,8 +121,8 @@ def _for_labels(recipe: Recipe, train: Dataset, reasons: list[str]) -> Recipe:
         training |= {"oversample": 1, "balance_classes": 0}
     recipe = _with_defaults(recipe, "model", {"input_size": side})
     recipe = recipe.updated({"model.options": {"fine_tuning": "full"} | recipe.model.options})
-    augment = {"flip": flip, "shift": 0.06, "zoom": 0.15, "color": 0.6, "blur": 0.1}
-    augment = MEASURING if TASKS[train.task].measures else augment
+    varied = {"flip": flip, "shift": 0.06, "zoom": 0.15, "color": 0.6, "blur": 0.1}
+    augment = MEASURING if TASKS[train.task].measures else varied
     return _with_defaults(recipe if recipe.augment else recipe.updated({"augment": augment}), "training", training)
 
 
@@ -314,6 +314,7 @@ def _settle_training(recipe: Recipe, task: Task, train: Dataset, bounded: bool) 
         "epochs": int(np.clip(math.ceil(ENOUGH_STEPS / steps), FEWEST_EPOCHS, MOST_EPOCHS)),
         "learning_rate": {"adamw": 3e-3, "sgd": 1e-2}[wanted.optimizer] / (10 if fine_tuning else 1),
         "loss": task.losses[0],
+        "precision": "float32",
         "metric": task.metric,
         "balance_classes": 0 if task.dense else 0.5,
     }

@@ -108,7 +108,7 @@ class Training(Settings):
     average: Share = 0
     metric: str | None = None
     select: Literal["validation", "worst_domain", "last"] = "validation"
-    precision: Literal["float32", "bfloat16"] = "float32"
+    precision: Literal["float32", "bfloat16"] | None = None
     xla: bool | None = None
     probe: NonNegativeInt | None = None
     layer_decay: float | None = Field(None, gt=0, le=1)
@@ -150,7 +150,10 @@ class Recipe(Settings):
 
     def choices(self, **options: Any) -> dict[str, Any]:
         """Without the format, which says how open keys are filled in. It also differs between releases."""
-        return {key: value for key, value in super().choices(**options).items() if key != "format"}
+        found = super().choices(**options)
+        if self.training.precision == "float32":  # No stored identity has it, since it was the only default.
+            found.pop("training.precision", None)
+        return {key: value for key, value in found.items() if key != "format"}
 
     @classmethod
     def of(cls, source: "RecipeLike", changes: Mapping[str, Any] | None = None) -> Self:

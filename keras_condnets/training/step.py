@@ -88,14 +88,13 @@ class Descent:
             self.objective = loss(self.model)
             top, decay = settings.pretrained_rate * backbone_share, settings.layer_decay or 1
             shares = {
-                id(variable): None if above is None else top * decay**above
-                for layer, above in pretrained_layers(self.model)
+                id(variable): top * decay ** backbone.blocks_above(layer.name)
+                for layer, backbone in pretrained_layers(self.model)
                 for variable in layer.weights
             }
             by_share: dict[float, list[keras.Variable]] = defaultdict(list)
             for variable in (variable for part in self.objective.parts for variable in part.trainable_weights):
-                if (share := shares.get(id(variable), 1)) is not None:
-                    by_share[share].append(variable)
+                by_share[shares.get(id(variable), 1)].append(variable)
             self.groups = [_Group(share, group, _optimizer(settings, group)) for share, group in by_share.items()]
         # XLA's convolutions are slower than oneDNN's on a CPU, and it cannot compile across replicas.
         xla = bool(tf.config.list_physical_devices("GPU")) if settings.xla is None else settings.xla

@@ -153,10 +153,11 @@ def test_the_kind_of_fine_tuning_survives_saving_and_unfreezing(fine_tuning, wei
     assert sum(len(layer.weights) for layer, _ in pretrained_layers(model)) == 4 * 14 + 6
     own = {layer.name for layer in model.layers if layer.name.startswith("vit") and layer.weights}
     low_rank = {f"low_rank_vit_{i}_{part}_up" for i in range(4) for part in ("qkv", "projection")}
-    assert moved_by_a_step(model) == {"head"} | {None: set(), "low_rank": low_rank, "full": own}[fine_tuning]
+    blocks = own - {"vit_patches", "vit_tokens"}
+    assert moved_by_a_step(model) == {"head"} | {None: set(), "low_rank": low_rank, "full": blocks}[fine_tuning]
     assert (split_frozen(model) is None) == bool(fine_tuning)
     kc.models.unfreeze(model, backbone=True)
-    assert all(variable.trainable for layer, _ in pretrained_layers(model) for variable in layer.weights)
+    assert [layer.name for layer, _ in pretrained_layers(model) if not layer.trainable] == ["vit_patches", "vit_tokens"]
 
 
 def test_low_rank_branches_methods_and_new_bands_start_with_no_effect(weights):

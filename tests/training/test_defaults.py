@@ -13,10 +13,12 @@ from keras_condnets.models.backbones import BACKBONES, backbone
 from keras_condnets.models.backbones.dinov2 import Transformer, dinov2
 from keras_condnets.training import Recipe, loop
 from keras_condnets.training.backbone_features import probe, reused_batches
+from keras_condnets.training.batches import batches
 from keras_condnets.training.build import build_model
 from keras_condnets.training.plan import make_plan
 from keras_condnets.training.traits import measure_objects, safe_flips
 from tests.models.test_backbones import TENSORS, WIDTH
+from tests.training.test_step import moves
 
 BRIEF = {"training.epochs": 2, "training.steps_per_epoch": 3}
 
@@ -109,6 +111,7 @@ def test_of_a_large_validation_image_only_the_centre_is_scored():
 def test_a_recipe_for_the_small_networks_means_what_it_meant(online, stripes, changes, start):
     recipe = make_plan(Recipe.of(stripes, changes)).recipe
     assert recipe.model.start == start
+    assert recipe.training.precision == ("bfloat16" if start == "dinov2_small" else "float32")
     assert make_plan(recipe).recipe == recipe
 
 
@@ -145,6 +148,19 @@ def test_training_changes_the_blocks_and_not_the_patch_embedding(stripes, online
     for name, changes in (("vit_patches", False), ("vit_tokens", False), ("vit_0_qkv", True)):
         before, after = (model.get_layer(name).get_weights()[0] for model in (start, run.model))
         assert (before != after).any() == changes, name
+
+
+def test_each_block_learns_at_a_share_of_the_rate_of_the_one_above(stripes, online):
+    changes = {"training.layer_decay": 0.5, "training.weight_decay": 0, "training.precision": "float32"}
+    (move,) = moves(Recipe.of(stripes, changes), [3])
+    # Adam's first step moves a weight by the learning rate.
+    largest = [np.abs(move[f"vit_{block}_fc2/kernel"]).max() for block in range(4)]
+    assert largest / np.abs(move["head/kernel"]).max() == pytest.approx(0.1 * 0.5 ** np.arange(4)[::-1], rel=0.05)
+
+
+def test_the_default_draws_a_rare_class_as_often_as_a_common_one(online, tmp_path, noise):
+    plan = plan_for(tmp_path, BRIEF, image=noise((100, 8, 8)), label=np.arange(100) % 5 == 0)
+    assert np.mean([batch["targets"] for batch in batches(plan, build_model(plan))]) == pytest.approx(0.5, abs=0.1)
 
 
 def test_reused_batches_keep_their_features_and_survive_a_resume(online, tmp_path):

@@ -31,8 +31,9 @@ class Backbone:
         sha256: Of that repository's weights.
         family: How the names of other repositories with the same tensors begin, if there are any.
         patch: For a transformer, the side of its patches. It gives one map, whatever the number of stages.
-        blocks_above: For a transformer, gives the number of blocks that follow a layer, from its name. For the patch
-            embedding it gives `None`: that is so small that Adam's first steps erase the features (Chen et al. 2021).
+        blocks_above: For a transformer, gives the number of blocks that follow a layer, from its name.
+        embedding: A transformer's layers that turn patches into tokens. Pretrained, they stay frozen: their weights
+            are so small that Adam's first steps on them erase the features (Chen et al. 2021).
     """
 
     maps: Callable[[Tensor, Normalizer, int], dict[int, Tensor]]
@@ -45,7 +46,8 @@ class Backbone:
     sha256: str
     family: str | None = None
     patch: int | None = None
-    blocks_above: Callable[[str], int | None] = lambda layer: 0
+    blocks_above: Callable[[str], int] = lambda layer: 0
+    embedding: tuple[str, ...] = ()
 
     def fetch(self, weights: PathLike = "pretrained") -> Path:
         """The file that a factory's `weights` names. The published one is checked against its SHA-256."""

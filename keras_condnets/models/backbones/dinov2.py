@@ -49,9 +49,9 @@ class Transformer:
     def vector(self, pixels: Tensor, normalize: Normalizer) -> Tensor:
         return TokenPooling(name="vit_pool")(_norm("vit_norm")(self._blocks(pixels)[1][-1]))
 
-    def blocks_above(self, layer: str) -> int | None:
+    def blocks_above(self, layer: str) -> int:
         part = layer.split("_")[1]
-        return None if part in ("patches", "tokens") else self.depth - 1 - int(part) if part.isdigit() else 0
+        return self.depth - 1 - int(part) if part.isdigit() else 0 if part == "norm" else self.depth
 
     def _blocks(self, pixels: Tensor) -> tuple[Tensor, list[Tensor]]:
         """The embedded patches, and the tokens after each block."""
@@ -96,6 +96,7 @@ def dinov2(transformer: Transformer, repository: str, sha256: str) -> Backbone:
         sha256=sha256,
         patch=PATCH,
         blocks_above=transformer.blocks_above,
+        embedding=("vit_patches", "vit_tokens"),
     )
 
 
