@@ -17,7 +17,6 @@ SIDE = 2048
 """The longer side of the overlays that `predict` writes, at most."""
 OPACITY = 0.4
 _COLORS = [(0, 0, 0), (0, 230, 255), (255, 200, 0), (255, 60, 200), (90, 255, 70), (255, 110, 40), (130, 120, 255)]
-_OBJECT_COLORS = 23
 _HEAT = [(20, 60, 220), (250, 240, 130), (220, 0, 20)]
 
 
@@ -73,9 +72,9 @@ def with_mask(pixels: Array, mask: Array) -> Image.Image:
 
 
 def with_objects(pixels: Array, numbers: Array) -> Image.Image:
-    """Each object as a light tint with a solid outline. Colours take turns, so that neighbours differ."""
+    """Each object as a light tint with a solid outline. The five brightest colours take turns."""
     opacity = np.where(watershed.outlines(numbers), 0.9, OPACITY / 2) * (numbers > 0)
-    return _tinted(pixels, palette()[numbers % _OBJECT_COLORS + 1], opacity)
+    return _tinted(pixels, palette()[numbers % 5 + 1], opacity)
 
 
 def with_points(pixels: Array, points: Array, size: Size) -> Image.Image:
