@@ -59,9 +59,7 @@ def _read_header(path: Path, *version: int) -> Any:
         frames, syntax = count_frames(header), header.file_meta.TransferSyntaxUID
         least = 8 if syntax.is_compressed else header.Rows * header.Columns * header.BitsAllocated // 8
         if frames * least > path.stat().st_size and not syntax.is_deflated:
-            raise InputError(
-                f"The DICOM file is too small for its {frames:,} frame(s) of {header.Rows} rows."
-            )
+            raise InputError(f"The DICOM file is too small for its {frames:,} frame(s) of {header.Rows} rows.")
         return header
 
 
