@@ -10,10 +10,8 @@ from keras_condnets.types import Array
 
 INDIFFERENT = 0.75
 """A change is a symmetry if it keeps this share of the agreement that a small shift keeps."""
-ERRATIC, STEADY = 0.3, 0.97
-"""With a steadiness outside these, a model has too little to teach itself, or too little to learn."""
-LEAST_GAIN = 0.1
-"""The share of its unsteadiness that a model must lose."""
+ERRATIC = 0.3
+"""With a lower steadiness, a model has nothing to teach itself."""
 LEAST_AGREEMENT, LEAST_RETAINED = 0.6, 0.7
 SURE, FEWEST_SURE = 0.8, 5
 DIVERGED = "the training diverged."
@@ -48,12 +46,6 @@ def retained(before: Array, after: Array, threshold: float, new_threshold: float
     return np.where(at_risk, (sure & given).sum(axis=0) / np.maximum(sure.sum(axis=0), 1), 1)
 
 
-def matching_threshold(before: Array, after: Array, threshold: float) -> float:
-    """At which `after` has as many positives as `before`. Of two classes that overlap, self-training favours one."""
-    positives, ranked = np.count_nonzero(before[:, 1] >= threshold), np.sort(np.append(after[:, 1], (0, 1)))[::-1]
-    return float(np.clip(ranked[positives : positives + 2].mean(), 1e-6, 1 - 1e-6))
-
-
 class Judge:
     """Measures the model that `teacher` follows, now and once it has learned from all but the first `held_out` images.
 
@@ -66,8 +58,8 @@ class Judge:
         self.teacher, self.images, self._before = teacher, images, teacher.predict(images)
         self.threshold = teacher.task.description.threshold
         self.symmetries = find_symmetries(teacher, images[:held_out])
-        self._steadiness = teacher.steadiness(images[:held_out], self.symmetries)
-        self.checks = {"steadiness_before": self._steadiness()}
+        teacher.hold_out(images[:held_out], self.symmetries)
+        self.checks = {"steadiness_before": teacher.steadiness(self.threshold)}
 
     def reason_not_to_start(self) -> str | None:
         if (before := self.checks["steadiness_before"]) < ERRATIC:
@@ -76,7 +68,7 @@ class Judge:
                 f"{before:.2f}), so it has nothing to teach itself. If they do hold what it should find, label some "
                 "and fine-tune it."
             )
-        if before > STEADY:
+        if before > self.teacher.steady:
             return f"the model is steady on these images already (steadiness {before:.2f}), so there is little to gain."
         return None
 
@@ -84,11 +76,10 @@ class Judge:
         description, after = self.teacher.task.description, self.teacher.predict(self.images)
         if not np.isfinite(after).all():
             return DIVERGED
-        if after.shape[1:] == (2,):
-            self.threshold = matching_threshold(self._before, after, description.threshold)
+        self.threshold = self.teacher.threshold(self._before, after)
         kept = retained(self._before, after, description.threshold, self.threshold)
         self.checks |= {
-            "steadiness_after": self._steadiness(),
+            "steadiness_after": self.teacher.steadiness(self.threshold),
             "agreement": agreement(self._before, after),
             "retained": float(kept.min()),
         }
@@ -99,10 +90,15 @@ class Judge:
             )
         if self.checks["agreement"] < LEAST_AGREEMENT:
             return f"the predictions drifted too far from the original's (agreement {self.checks['agreement']:.2f})."
-        if 1 - self.checks["steadiness_after"] > (1 - LEAST_GAIN) * (1 - self.checks["steadiness_before"]):
-            return f"there was no clear gain, since {self.gain()}"
+        if 1 - self.checks["steadiness_after"] > self.teacher.most_unsteadiness * (
+            1 - self.checks["steadiness_before"]
+        ):
+            return f"there was no sign of a gain. {self.summary()}"
         return None
 
-    def gain(self) -> str:
+    def summary(self) -> str:
         before, after = self.checks["steadiness_before"], self.checks["steadiness_after"]
-        return f"on images that it did not learn from, the model's steadiness went from {before:.2f} to {after:.2f}."
+        return (
+            f"On held-out images, steadiness went from {before:.2f} to {after:.2f}. "
+            f"Agreement with the original is {self.checks['agreement']:.2f}."
+        )

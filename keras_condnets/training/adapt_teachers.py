@@ -3,6 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, ClassVar, Literal, NamedTuple
 
 import keras
@@ -12,7 +13,7 @@ import tensorflow as tf
 from keras_condnets.inference.network import KerasNetwork
 from keras_condnets.inference.predictor import BATCH_PIXELS
 from keras_condnets.models.adapt import head
-from keras_condnets.tasks import task_of
+from keras_condnets.tasks import Tally, Task, task_of
 from keras_condnets.tasks.task import stack
 from keras_condnets.training.augment import Draws, change_appearance, warp
 from keras_condnets.training.recipe import Augment
@@ -52,6 +53,8 @@ class Teacher(ABC):
         cost: Of the targets, in forward passes.
         work: The share of the allowed work that is used.
         checked: The most images on which the result is checked.
+        steady: The steadiness above which there is little to learn.
+        most_unsteadiness: That adapting may leave, as a multiple of what there was.
     """
 
     tile: ClassVar[int]
@@ -62,6 +65,8 @@ class Teacher(ABC):
     cost: ClassVar[float]
     work: ClassVar[float]
     checked: ClassVar[int]
+    steady: ClassVar[float]
+    most_unsteadiness: ClassVar[float]
 
     def __init__(self, model: keras.Model) -> None:
         self.task = task_of(model)
@@ -86,8 +91,16 @@ class Teacher(ABC):
         """The changes through which the model must still find the targets."""
 
     @abstractmethod
-    def steadiness(self, images: Array, symmetries: Symmetries) -> Callable[[], float]:
-        """Measures how well the model, as it is at each call, agrees with other views of `images`. At best it is 1."""
+    def hold_out(self, images: Array, symmetries: Symmetries) -> None:
+        """Before the model learns, make other views of images that it will not learn from."""
+
+    @abstractmethod
+    def steadiness(self, threshold: float) -> float:
+        """How well the model now agrees with those views. At best it is 1."""
+
+    @abstractmethod
+    def threshold(self, before: Array, after: Array) -> float:
+        """For the model as it is now, given its outputs for the same images before and after it learned."""
 
 
 class LabelTeacher(Teacher):
@@ -98,6 +111,7 @@ class LabelTeacher(Teacher):
 
     tile, batch_size, learning_rate, rounds = 1, 64, 1e-3, 12
     renews, cost, work, checked = True, 1, 1, 2000
+    steady, most_unsteadiness = 0.97, 0.9
     NEIGHBORS, TEMPERATURE, VOTE = 20, 0.1, 0.75
     FIRST_SHARE, LAST_SHARE = 0.5, 0.95
     FEWEST_VIEWS = 128
@@ -137,13 +151,26 @@ class LabelTeacher(Teacher):
         geometry = {"flip": symmetries.flip, "rotate": 15, "zoom": 0.3, "shear": 0.2, "shift": 0.1}
         return Augment.parse(geometry | {"color": 0.5, "invert": symmetries.invert / 2, "blur": 0.2, "noise": 0.1})
 
-    def steadiness(self, images: Array, symmetries: Symmetries) -> Callable[[], float]:
+    def hold_out(self, images: Array, symmetries: Symmetries) -> None:
         copies, augment = math.ceil(self.FEWEST_VIEWS / len(images)), self.augment(symmetries)
         with tf.device("CPU"):
             draw = Draws(0, tf.constant(-1, "int64"), copies * len(images))
             moved, _ = warp(tf.cast(images.repeat(copies, axis=0), "float32"), None, images.shape[1], augment, draw)
-            views = change_appearance(moved, augment, draw).numpy()
-        return lambda: agreement(self.predict(images).repeat(copies, axis=0), self.predict(views))
+            self._held_out, self._views = images, change_appearance(moved, augment, draw).numpy()
+
+    def steadiness(self, threshold: float) -> float:
+        plain = self.predict(self._held_out).repeat(len(self._views) // len(self._held_out), axis=0)
+        return agreement(plain, self.predict(self._views))
+
+    def threshold(self, before: Array, after: Array) -> float:
+        own = self.task.description.threshold
+        return matching_threshold(before, after, own) if self.task.classes == 2 else own
+
+
+def matching_threshold(before: Array, after: Array, threshold: float) -> float:
+    """At which `after` has as many positives as `before`. Of two classes that overlap, self-training favours one."""
+    positives, ranked = np.count_nonzero(before[:, 1] >= threshold), np.sort(np.append(after[:, 1], (0, 1)))[::-1]
+    return float(np.clip(ranked[positives : positives + 2].mean(), 1e-6, 1 - 1e-6))
 
 
 def vote(probabilities: Array, features: Array, neighbors: int, temperature: float) -> Array:
@@ -166,8 +193,10 @@ class MapTeacher(Teacher):
     finds, and the maximum would thicken every outline.
     """
 
-    tile, batch_size, learning_rate, rounds = 2, 8, 3e-4, 3
-    renews, cost, work, checked = False, 3.2, 0.6, 96
+    tile, batch_size, learning_rate, rounds = 2, 8, 1.5e-4, 3
+    renews, cost, work, checked = False, 3.2, 0.4, 96
+    # What such a model learns is to miss less, which leaves its score against the views about as it was.
+    steady, most_unsteadiness = 0.92, 1.3
     VIEWS = (((), 1, 1), ((1, 2), 1, 3), ((2,), 0.75, 1), ((1,), 0.75, 8))
     """The axes to flip, the zoom, and the most by which the contrast is raised."""
 
@@ -190,16 +219,21 @@ class MapTeacher(Teacher):
     def augment(self, symmetries: Symmetries) -> Augment:
         return Augment.parse({"flip": symmetries.flip, "zoom": 0.1, "color": 0.3})
 
-    def steadiness(self, images: Array, symmetries: Symmetries) -> Callable[[], float]:
+    def hold_out(self, images: Array, symmetries: Symmetries) -> None:
+        self._held_out, self._found = images, self._annotations(images, symmetries)
+
+    def steadiness(self, threshold: float) -> float:
         """The task's own score, against what the views gave before the model learned."""
-        task, size = self.task, images.shape[1:3]
-        found = self._annotations(images, symmetries)
+        task = type(self.task)(replace(self.task.description, threshold=threshold))
+        return task.scores(self._stats(task))[task.metric] or 0.0
 
-        def measure() -> float:
-            stats = [task.example_stats(*pair, size) for pair in zip(self.predict(images), found, strict=True)]
-            return task.scores(stack(stats))[task.metric] or 0.0
+    def threshold(self, before: Array, after: Array) -> float:
+        """Noisy targets make a model less sure, so that at its old threshold it would miss more."""
+        return self.task.best_threshold(self._stats(self.task))
 
-        return measure
+    def _stats(self, task: Task) -> Tally:
+        pairs = zip(self.predict(self._held_out), self._found, strict=True)
+        return stack([task.example_stats(*pair, self._held_out.shape[1:3]) for pair in pairs])
 
     def _annotations(self, images: Array, symmetries: Symmetries) -> list[Array]:
         """For each image a mask, or points as x and y."""

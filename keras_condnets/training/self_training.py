@@ -69,6 +69,7 @@ class Allowance:
         side: Of the images or crops that the model learns on.
         tile: Of those in the sample.
         forward_passes: Over one such image or crop, in all.
+        weights: How many learn.
     """
 
     teacher: type[Teacher]
@@ -82,7 +83,8 @@ class Allowance:
         known = describe(model)
         side = known.input_size or known.grid * math.ceil(CROP / known.grid)
         tile = side if model.inputs[0].shape[1] else max(side, min(teacher.tile * side, known.image_size or 2**16))
-        return cls(teacher, side, tile, teacher.work * WORK / forward_work(model, side), model.count_params())
+        weights = sum(math.prod(weight.shape) for weight in model.trainable_weights)
+        return cls(teacher, side, tile, teacher.work * WORK / forward_work(model, side), weights)
 
     @property
     def rounds(self) -> int:
@@ -196,7 +198,9 @@ def self_train(
         return kept(reason, rounds * length)
     model.set_weights(step.model.get_weights())
     carry(model, threshold=judge.threshold)
-    return Outcome(True, f"Adapted: {judge.gain()}", rounds * length, judge.checks)
+    return Outcome(
+        True, f"Adapted, with no sign of collapse or drift. {judge.summary()}", rounds * length, judge.checks
+    )
 
 
 class _Batches:

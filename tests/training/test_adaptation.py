@@ -13,10 +13,17 @@ from keras_condnets.data import ReadOptions
 from keras_condnets.data.leakage import earlier_uses
 from keras_condnets.inference.inputs import list_items
 from keras_condnets.models.description import seen_images
-from keras_condnets.training import adapt_check, self_training
-from keras_condnets.training.adapt_check import Judge, find_symmetries, matching_threshold
+from keras_condnets.training import self_training
+from keras_condnets.training.adapt_check import Judge, find_symmetries
 from keras_condnets.training.adapt_sample import draw_sample
-from keras_condnets.training.adapt_teachers import LabelTeacher, MapTeacher, Symmetries, agreement, vote
+from keras_condnets.training.adapt_teachers import (
+    LabelTeacher,
+    MapTeacher,
+    Symmetries,
+    agreement,
+    matching_threshold,
+    vote,
+)
 from keras_condnets.training.loop import Checkpoint
 from keras_condnets_cli.main import app
 
@@ -68,8 +75,8 @@ def thresholder(task):
 @pytest.fixture
 def lenient(monkeypatch):
     """The checks pass whatever a few steps do."""
-    for name, value in {"STEADY": 1, "LEAST_GAIN": -1e9}.items():
-        monkeypatch.setattr(adapt_check, name, value)
+    for name, value in {"steady": 1, "most_unsteadiness": 1e9}.items():
+        monkeypatch.setattr(LabelTeacher, name, value)
 
 
 def test_an_adapted_run_is_an_ordinary_one_and_resumes_to_the_same_weights(tmp_path, lenient, monkeypatch):
@@ -197,7 +204,7 @@ def test_each_way_of_going_astray_is_named():
     assert agreement(constant, constant) == pytest.approx(0)
     model = edge_counter()
     judge = Judge(LabelTeacher(model), stripes(40)[0], 10)
-    assert "no clear gain" in judge.reason_to_undo()
+    assert "no sign of a gain" in judge.reason_to_undo()
     model.layers[-1].kernel.assign(model.layers[-1].kernel / 20)
     assert "drifted" in judge.reason_to_undo()
     model.layers[-1].bias.assign([50, 0])
