@@ -16,6 +16,7 @@ from keras_condnets.types import Array
 
 Digits: TypeAlias = tuple[Array, Array]
 SIDE, FOR_TRAINING, SHOWN = 28, 1200, 8
+HARDEST, UNLABELLED = "on a photograph", 600
 
 
 def handwriting() -> tuple[Digits, Digits]:
@@ -39,13 +40,18 @@ def appearances(images: Array) -> dict[str, Array]:
         "black on white": 255 - images,
         "faint": 120 + 25 * ink,
         "random colours": paper + (pen - paper) * ink,
-        "on a photograph": np.abs(scenes - images),
+        HARDEST: np.abs(scenes - images),
     }
     return {name: pixels.round().astype("uint8") for name, pixels in changed.items()}
 
 
 def classify(model: keras.Model, images: Array) -> Array:
     return np.asarray(model.predict(images, batch_size=128, verbose=0).argmax(axis=-1))
+
+
+def adapt(images: Array, out: Path, overwrite: bool) -> kc.training.Run:
+    unlabelled = appearances(images[:UNLABELLED])[HARDEST]
+    return kc.adapt_to("digits_nsl", unlabelled, out, steps=72, overwrite=overwrite, verbose=False)
 
 
 def fine_tune(model: keras.Model, images: Array, labels: Array, path: Path) -> None:
@@ -74,17 +80,34 @@ def draw(appearances: dict[str, Array], labels: Array, predictions: dict[str, di
         figure.savefig(draft, dpi=110)
 
 
+def draw_readings(images: Array, labels: Array, readings: dict[str, Array], path: Path) -> None:
+    """The first digits, above what each model reads in them. Mistakes are red and boxed."""
+    figure, count = Figure(figsize=(10, 1.75), layout="constrained"), 2 * SHOWN
+    axes = figure.subplots()
+    axes.imshow(np.hstack(list(images[:count])), extent=(-0.5, count - 0.5, 0, 1))
+    axes.set(ylim=(-0.6 * len(readings) - 0.1, 1), xticks=[], frame_on=False)
+    axes.set_title(f"digits_nsl, adapted without labels. Accuracy is on all {len(labels)} digits", fontsize=10)
+    rows, wrong = -0.6 * np.arange(len(readings)) - 0.35, {"color": "#c62828", "bbox": {"fc": "none", "ec": "#c62828"}}
+    axes.set_yticks(rows, [f"{name}: {(read == labels).mean():.0%}" for name, read in readings.items()])
+    axes.tick_params(length=0)
+    for y, read in zip(rows, readings.values(), strict=True):
+        for x in range(count):
+            axes.text(x, y, str(read[x]), wrong if read[x] != labels[x] else None, ha="center", va="center")
+    with staged(path) as draft:
+        figure.savefig(draft, dpi=110)
+
+
 def save_samples(appearances: dict[str, Array], folder: Path) -> None:
     for i, (appearance, images) in enumerate(appearances.items()):
         with staged(folder / f"{appearance.replace(' ', '_')}.png") as draft:
             Image.fromarray(images[i]).save(draft)
 
 
-def segment_retina(path: Path) -> float:
-    """Save the photograph beside its vessels, and return the share of the image that they cover."""
+def segment_retina(path: Path) -> dict[str, kc.inference.Prediction]:
+    """Save the photograph beside its vessels, and return its result with that of a very different image."""
     photograph = skimage.data.retina()
-    mask = np.asarray(kc.predict("vessels_nsl", photograph).mask)
-    vessels = np.repeat(255 * mask[..., None], 3, axis=-1).astype("uint8")
+    retina, other = kc.predict("vessels_nsl", [photograph, load_sample_image("china.jpg")])
+    vessels = np.repeat(255 * retina.mask[..., None], 3, axis=-1).astype("uint8")
     with staged(path) as draft:
         Image.fromarray(np.hstack([photograph, vessels])).resize((1400, 700), Image.Resampling.LANCZOS).save(draft)
-    return float(mask.mean())
+    return {"this retina": retina, "a photograph of a pagoda": other}

@@ -11,6 +11,7 @@ from keras_condnets.data.images.regions import whole, window_of
 from keras_condnets.errors import InputError
 from keras_condnets.inference.predictor import Predictor
 from keras_condnets.tasks import Task
+from keras_condnets.tasks.detection import contrast
 from keras_condnets.tasks.task import COARSEST, FINEST, SAME_SCALE
 from keras_condnets.types import Array, Size
 
@@ -71,9 +72,13 @@ def estimate(predictor: Predictor, source: ImageSource) -> float:
         starts = np.clip(centre * size - side / 2, 0, np.maximum(np.subtract(size, side), 0)).astype(int).tolist()
         window = window_of((start, min(start + side, end)) for start, end in zip(starts, size, strict=True))
         pixels = source.at(size, nodata=False)(window)
-        diameter, scores = task.measure(predictor.network(pixels[None].astype(np.float32))[0], pixels)
-        if len(scores) and own / 3 <= diameter <= own * 3:
-            votes.append((np.log2(diameter / zoom), np.sqrt(len(scores)) * np.mean(scores) ** 2))
+        diameter, points = task.measure(predictor.network(pixels[None].astype(np.float32))[0], pixels)
+        if len(points) and own / 3 <= diameter <= own * 3:
+            # Enlarged noise passes for many small objects, but they are faint, and each has few pixels to show for it.
+            weight = (
+                np.sqrt(len(points)) * points[:, 2].mean() ** 2 * (contrast(pixels, points, diameter) + 1e-6) / zoom
+            )
+            votes.append((np.log2(diameter / zoom), weight))
     if not votes:
         return own * source.size[0] / task.working_size(source.size, source.pixel_size)[0]
     logs, weights = np.transpose(votes)

@@ -16,7 +16,7 @@ MOST_WALLS = 200
 """A ring with more is no building."""
 
 
-class Tracer:
+class Outliner:
     """Keeps the pieces of an object until all its pixels have come. `areas` has their number, from object 1 on."""
 
     def __init__(self, areas: Array) -> None:

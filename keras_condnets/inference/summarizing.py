@@ -18,8 +18,9 @@ from numpy.random import Generator
 from keras_condnets import models, zoo
 from keras_condnets.data import Dataset, ImageSource, ReadOptions, synthetic
 from keras_condnets.data.images.regions import Reader, at_size, fill_nodata, window_of
+from keras_condnets.data.images.volume import Slice
 from keras_condnets.errors import InputError, require_count
-from keras_condnets.inference.inputs import Inputs, list_items
+from keras_condnets.inference.inputs import Inputs, Item, list_items
 from keras_condnets.inference.predictor import BATCH_PIXELS, working_image
 from keras_condnets.inference.tracing import Tracer
 from keras_condnets.layers.feature_summary import FeatureSummary
@@ -37,6 +38,8 @@ FEWEST_VIEWS, MOST_VIEWS, VIEWS_OF_EACH = 160, 5000, 8
 SIDE = 160
 """Of a dense model's views, unless its images are smaller or it is always given one size."""
 ZOOM = 1.45
+SLICES = 16
+"""How many may be drawn from a volume that is given as a file."""
 CLEAN, CAMERA, APPEARANCE, MADE_UP = range(4)
 KINDS = (CLEAN, CAMERA, APPEARANCE, MADE_UP, MADE_UP)
 """The views are of these kinds in turn."""
@@ -113,24 +116,34 @@ def fit_novelty_to_tiles(model: keras.Model, tiles: Sequence[Array] | Array, see
 
 
 def _openers(images: Inputs | Dataset, tracer: Tracer, random: Generator) -> list[Opener]:
-    """One for each image, or each slice of a dataset's volumes, in random order. There are no more than can be used."""
+    """One for each image, and for slices of each volume, in random order."""
     if not isinstance(images, Dataset):
         reading = ReadOptions.for_model(tracer.description, tracer.channels)
         items = list_items(images, lambda _: False, tracer.description)
-        return [partial(items[i].open, reading) for i in random.permutation(len(items))]
+        items = [item for item in items for _ in range(SLICES if item.volume else 1)]
+        return [partial(_open_item, items[i], reading, random.random()) for i in random.permutation(len(items))]
     if not len(images):
         raise InputError("Expected one or more images. Received none.")
     dataset = images if images.channels == tracer.channels else images.with_channels(tracer.channels)
     dataset = dataset.read_as(tracer.description)
     starts = np.concatenate([[0], np.cumsum(dataset.depths)])
+    positions = random.permutation(starts[-1])
+    rows = np.searchsorted(starts, positions, "right") - 1
+    return [partial(_open_row, dataset, *pair) for pair in zip(rows, positions - starts[rows], strict=True)]
 
-    @contextmanager
-    def opened(position: int) -> Iterator[ImageSource]:
-        row = int(np.searchsorted(starts, position, "right")) - 1
-        slices = dataset.slices(row)  # It keeps the image open.
-        yield next(islice(slices, position - starts[row], None))
 
-    return [partial(opened, position) for position in random.permutation(starts[-1])]
+@contextmanager
+def _open_item(item: Item, reading: ReadOptions, depth: float) -> Iterator[ImageSource]:
+    """Of a volume, the slice at this share of its depth."""
+    with item.open(reading) as source:
+        slices = source.stored.slices if isinstance(source.stored, Slice) else None
+        yield ImageSource(slices[int(depth * len(slices))], source.options) if slices else source
+
+
+@contextmanager
+def _open_row(dataset: Dataset, row: int, number: int) -> Iterator[ImageSource]:
+    slices = dataset.slices(row)  # It keeps the image open.
+    yield next(islice(slices, number, None))
 
 
 def _working_size(task: Task, source: ImageSource) -> Size:

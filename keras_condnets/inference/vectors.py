@@ -77,7 +77,7 @@ class VectorFiles:
         self._add(Features(shapely.points(points[:, :2]), {"score": points[:, 2].round(6)}), "Point", 0)
 
     def add_polygons(self, numbers: Array, shapes: Array, measures: Measures, outlining: Outlining) -> None:
-        """From what a `Tracer` gives. Area and centre are those of the pixels, before any simplifying."""
+        """From what an `Outliner` gives. Area and centre are those of the pixels, before any simplifying."""
         areas, tolerance = shapely.area(shapes), outlining.simplify or 0
         columns = {
             "id": numbers,

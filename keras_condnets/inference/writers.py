@@ -243,7 +243,7 @@ class RegionWriter(DenseWriter):
 
     def _join_pieces(self) -> None:
         self._final, self._measures = self._stitcher.finish(self.outlining.min_area or 0)
-        self._tracer = polygons.Tracer(self._measures.areas)
+        self._tracer = polygons.Outliner(self._measures.areas)
         if self._scratch:
             self._pieces = self.open_files.enter_context(open_raster(self._scratch))
         self._open_results()
@@ -494,7 +494,7 @@ class PatchMapWriter(Writer):
             stitcher, grid = Stitcher(self._grid), whole(self._grid)
             pieces = stitcher.add_regions(grid, classes + 1, self._map)
             final, measures = stitcher.finish((self.outlining.min_area or 0) / np.prod(self._patch))
-            numbers, shapes = polygons.Tracer(measures.areas).add(grid, final[pieces])
+            numbers, shapes = polygons.Outliner(measures.areas).add(grid, final[pieces])
             with self.open_files:
                 files = self._open_vectors(self.class_names, are_objects=False)
                 files.add_polygons(numbers, polygons.scaled(shapes, self._patch[::-1]), measures, self.outlining)

@@ -1,6 +1,7 @@
 """A point for each object: Gaussian blobs in, local maxima out."""
 
 from collections.abc import Iterable
+from functools import partial
 
 import keras
 import numpy as np
@@ -59,12 +60,9 @@ class Detection(Task):
         return points
 
     def measure(self, probabilities: Array, pixels: Array) -> tuple[float, Array]:
-        """The Laplacian of a Gaussian answers most to a disc of √8 standard deviations (Lindeberg 1998)."""
-        x, y, scores = self._points(probabilities, self.description.threshold).T
-        grey, at = pixels.mean(axis=-1), (y.astype(int), x.astype(int))
-        sigmas = self.diameter / np.sqrt(8) * 2 ** np.arange(-1.75, 1.8, 0.25)
-        responses = [abs(sigma**2 * ndimage.gaussian_laplace(grey - grey.mean(), sigma)[at].sum()) for sigma in sigmas]
-        return float(np.sqrt(8) * sigmas[np.argmax(responses)]), scores
+        points = self._points(probabilities, self.description.threshold)
+        diameters = self.diameter * 2 ** np.arange(-1.75, 1.8, 0.25)
+        return float(max(diameters, key=partial(contrast, pixels, points))) if len(points) else 0, points
 
     def example_stats(self, probabilities: Array, target: Array, size: Size) -> Tally:
         thresholds = [self.description.threshold, *THRESHOLDS]
@@ -110,6 +108,12 @@ class Detection(Task):
         heat = np.nan_to_num(heat)  # Nodata.
         y, x = np.nonzero(np.asarray(self._peaks(ops.convert_to_tensor(heat[None]), threshold))[0])
         return np.stack([x, y, heat[y, x, 0]], axis=1).astype(np.float32)
+
+
+def contrast(pixels: Array, points: Array, diameter: float) -> float:
+    """How well discs at `points` stand out. A Laplacian of a Gaussian answers most to those of √8 deviations."""
+    grey, sigma, (x, y) = pixels.mean(axis=-1), diameter / np.sqrt(8), points[:, :2].astype(int).T
+    return float(abs(sigma**2 * ndimage.gaussian_laplace(grey - grey.mean(), sigma)[y, x].mean()))
 
 
 def move_points(points: Tensor, size: tuple[int, ...], new_size: tuple[int, ...]) -> Tensor:

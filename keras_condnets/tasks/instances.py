@@ -110,9 +110,9 @@ class Instances(Task):
         return np.asarray(renumbered[numbers])
 
     def measure(self, probabilities: Array, pixels: Array) -> tuple[float, Array]:
-        numbers = self.decode(probabilities, probabilities.shape[:2]).ravel()
-        areas, sure = (np.bincount(numbers, weights)[1:] for weights in (None, 1 - probabilities[..., 0].ravel()))
-        return float(diameter_of(np.median(areas))) if len(areas) else 0, sure / areas
+        y, x = np.nonzero(numbers := self.decode(probabilities, probabilities.shape[:2]))
+        areas, *sums = (np.bincount(numbers[y, x], values)[1:] for values in (None, x, y, 1 - probabilities[y, x, 0]))
+        return float(diameter_of(np.median(areas))) if len(areas) else 0, np.transpose(sums / areas)
 
     def example_stats(self, probabilities: Array, target: Array, size: Size) -> Tally:
         found = self.decode(probabilities, size)

@@ -163,7 +163,7 @@ class Task(ABC):
         return target
 
     def measure(self, probabilities: Array, pixels: Array) -> tuple[float, Array]:
-        """For a task with a `diameter`: the typical one of the objects found in `pixels`, and the score of each."""
+        """For a task with a `diameter`: the typical one of the objects found in `pixels`, and their x, y, score."""
         raise NotImplementedError
 
     def check(self, output: Array, model: str = "The model") -> None:

@@ -133,7 +133,7 @@ class _TaskLoss:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class Adapted:
     adapted: bool
     verdict: str
     steps: int
@@ -150,7 +150,7 @@ def self_train(
     state: Checkpoint,
     monitor: Monitor,
     save: Callable[[Checkpoint], None],
-) -> Outcome:
+) -> Adapted:
     """Train a copy of `model` from where `state` stopped. `model` takes its weights only if they pass the checks."""
     keras.utils.set_random_seed(seed)
     held_out = min(len(sample.images) // 6 + 1, allowance.teacher.checked // 4)
@@ -163,15 +163,14 @@ def self_train(
     teacher = allowance.teacher(step.model)
     judge = Judge(teacher, sample.images[: teacher.checked], held_out)
 
-    def kept(reason: str, taken: int) -> Outcome:
-        return Outcome(False, f"Kept the original weights: {reason}", taken, judge.checks)
+    def kept(reason: str, taken: int) -> Adapted:
+        return Adapted(False, f"Kept the original weights: {reason}", taken, judge.checks)
 
     if reason := judge.reason_not_to_start():
         return kept(reason, 0)
 
-    monitor.console.print(
-        f"Adapting to {len(sample.images):,} {'tiles of ' * teacher.task.dense}images in {rounds * length:,} steps."
-    )
+    tiles = f"{len(sample.images):,} tiles of " * (len(sample.images) > sample.sources)
+    monitor.console.print(f"Adapting to {tiles}{sample.sources:,} image(s) in {rounds * length:,} steps.")
     batches = _Batches(teacher, judge.symmetries, images, allowance.side, settings, seed)
     began = time.monotonic() - state.seconds
     with monitor.training(state.history, rounds, length, "loss"):
@@ -198,7 +197,7 @@ def self_train(
         return kept(reason, rounds * length)
     model.set_weights(step.model.get_weights())
     carry(model, threshold=judge.threshold)
-    return Outcome(
+    return Adapted(
         True, f"Adapted, with no sign of collapse or drift. {judge.summary()}", rounds * length, judge.checks
     )
 

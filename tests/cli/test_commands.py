@@ -39,6 +39,9 @@ def test_the_demo_runs_and_so_does_the_command_it_suggests(tmp_path):
     assert nsl > plain + 20
     assert (tmp_path / "serving/digits/1/saved_model.pb").exists()
     assert 3 < float(re.search(r"Vessels cover ([\d.]+)%", printed)[1]) < 15
+    before, after = map(float, re.search(r"goes from (\d+\.\d) to (\d+\.\d)\. Picture", printed).groups())
+    assert after > before + 5
+    assert re.findall(r"The novelty of .*: (\w+)\.", printed) == ["familiar", "unfamiliar"]
     suggested = next(line for line in printed.splitlines() if "keras-condnets predict" in line).split()[1:]
     assert run(*suggested).exit_code == 0
     with (tmp_path / "results/predictions.csv").open(encoding="utf-8-sig") as file:

@@ -146,7 +146,7 @@ YARD = shapely.box(0, 0, 50, 40) - shapely.box(14, 12, 36, 28)
 def test_a_building_gets_its_right_angles_back(house, corners, angle):
     true = affinity.translate(affinity.rotate(house, angle), 20, 20)
     numbers = (ndimage.gaussian_filter(painted([true], (90, 90))[..., 0], 1.5) > 127).astype("int32")
-    _, traced = polygons.Tracer(np.array([numbers.sum()])).add((slice(0, 90),) * 2, numbers)
+    _, traced = polygons.Outliner(np.array([numbers.sum()])).add((slice(0, 90),) * 2, numbers)
     (square,) = polygons.squared(traced, 1, np.eye(2))
     assert sum(len(ring.coords) - 1 for ring in shapely.get_rings(square)) == corners
     sides = np.diff(square.exterior.coords, axis=0)
@@ -171,15 +171,20 @@ def test_a_slides_outlines_begin_where_qupath_does(tmp_path, monkeypatch):
     assert properties["measurements"] == {"id": 1, "confidence": 1, "area_um2": 150}
 
 
-@pytest.mark.parametrize("diameter", [14, 130])
-def test_nuclei_of_any_size_are_each_marked_once(diameter):
+@pytest.mark.parametrize(("model", "diameter"), [("nuclei_nsl", 14), ("nuclei_nsl", 130), ("nuclei_instances", 70)])
+def test_noisy_nuclei_of_any_size_are_each_found_once(model, diameter):
     centres = diameter * np.array([(1, 1), (3, 1.2), (2, 2.6), (1, 4), (3.4, 3.8)])
     discs = painted(shapely.buffer(shapely.points(centres + 0.5), diameter / 2), (5 * diameter,) * 2)
     image = ndimage.gaussian_filter(discs * 0.5, (diameter / 20, diameter / 20, 0)) + 10
-    image = np.random.default_rng(0).normal(image[..., :1], 3).clip(0, 255).astype("uint8")
-    result = kc.predict("nuclei_nsl", image, diameter="auto")
+    image = (
+        np.random.default_rng(0).normal(image[..., :1], 2 * np.sqrt(image[..., :1] - 9)).clip(0, 255).astype("uint8")
+    )
+    result = kc.predict(model, image, diameter="auto")
     assert result.diameter == pytest.approx(diameter, rel=0.2)
-    assert len(result.points) == kc.tasks.detection.count_matches(result.points[:, :2], centres, diameter / 4) == 5
+    if result.count is None:
+        assert len(result.points) == kc.tasks.detection.count_matches(result.points[:, :2], centres, diameter / 4) == 5
+    else:
+        assert sorted(result.instances[*centres.astype(int).T[::-1]]) == list(range(1, result.count + 1))
 
 
 def test_a_diameter_sets_the_scale_or_is_refused(tmp_path):

@@ -26,7 +26,9 @@ def test_the_card_describes_the_files_beside_it(name):
 
 
 def test_the_zoo_is_small_enough_to_ship():
-    assert 0 < sum((kc.zoo.locate(name) / "model.keras").stat().st_size for name in kc.zoo.list_models()) < 65e6  # Of 70 MB in all.
+    assert (
+        0 < sum((kc.zoo.locate(name) / "model.keras").stat().st_size for name in kc.zoo.list_models()) < 65e6
+    )  # Of 70 MB in all.
 
 
 def recipe_of(name):
