@@ -27,7 +27,7 @@ def adapt(
         flags.numbers(bands, int, "--bands"),
         flags.numbers(value_range, float, "--value-range"),
     )
-    with library():
+    with library(trains=True):
         import keras_condnets as kc
 
         run = kc.adapt_to(

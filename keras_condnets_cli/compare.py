@@ -29,7 +29,7 @@ def compare(
 ) -> None:
     """Find out which method helps on unseen domains. Run the same command again to resume."""
     wanted = flags.recipe_changes(start, epochs, metadata, hold_out, columns, drop_leaks, changes, task, pixel_size)
-    with library():
+    with library(trains=True):
         import keras_condnets as kc
 
         result = kc.tuning.compare(source, out, seeds=seeds, changes=wanted, overwrite=overwrite)

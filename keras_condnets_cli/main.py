@@ -28,7 +28,8 @@ def list_models() -> None:
         scores = ", ".join(f"{name} {percent(found[card['metric']])}" for name, found in card["scores"].items())
         console.print(path.parent.name, style="bold", end="")
         limit = ", NON-COMMERCIAL" * ("non-commercial" in card["about"]["terms"].lower())
-        console.print(f"  {card['task']}, {card['parameters']:,} parameters, {megabytes:.1f} MB{limit}")
+        size = f"{megabytes:.1f} MB" + (f" and a download of {card['fetches']}" if "fetches" in card else "")
+        console.print(f"  {card['task']}, {card['parameters']:,} parameters, {size}{limit}")
         for line in (card["about"]["summary"], f"Test {card['metric']}: {scores}", f"Terms: {card['about']['terms']}"):
             console.print(f"  {line}")
         console.print()

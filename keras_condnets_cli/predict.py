@@ -82,6 +82,7 @@ def predict(
                 min_area=min_area,
                 square=square,
                 diameter=diameter,
+                distributed=not served,
                 overwrite=overwrite,
                 verbose=True,
             )

@@ -30,6 +30,9 @@ def publish(
     digests: Annotated[
         bool, typer.Option(help="Include digests of the images that the model has seen, which evaluate leaves out.")
     ] = True,
+    backbone: Annotated[
+        bool, typer.Option(help="Include a frozen or low-rank backbone. Without it, loading the entry fetches that.")
+    ] = True,
     overwrite: flags.Overwrite = False,
 ) -> None:
     """Turn a run into an entry that others can load, with a readable model card. Uploads nothing."""
@@ -38,7 +41,9 @@ def publish(
     with library():
         import keras_condnets as kc
 
-        entry = kc.serving.publish(run, folder, name=name, twin=twin, digests=digests, overwrite=overwrite, **about)
+        entry = kc.serving.publish(
+            run, folder, name=name, twin=twin, digests=digests, backbone=backbone, overwrite=overwrite, **about
+        )
         card = kc.zoo.card(entry)
     say(f"Wrote {folder}. Read its README.md before you share it: it names your classes and domains.")
     if "digests_sha256" in card["data"]:

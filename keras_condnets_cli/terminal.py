@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+import sysconfig
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -19,8 +20,11 @@ console = Console(markup=False, highlight=False, emoji=False, width=None if sys.
 
 
 @contextmanager
-def library() -> Iterator[None]:
+def library(trains: bool = False) -> Iterator[None]:
     """Inside, import and use `keras_condnets`. An error that the user can fix ends the command with no traceback."""
+    if trains and sysconfig.get_platform() == "linux-x86_64" and "tensorflow" not in sys.modules:
+        # TensorFlow turns these kernels on only for the newest processors. On others too, they shorten a step.
+        os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
     try:
         mistake = _import_quietly()
         try:

@@ -35,7 +35,7 @@ def train(
     wanted = flags.recipe_changes(start, epochs, metadata, hold_out, columns, drop_leaks, changes, task, pixel_size)
     named = {"data.positive": positive, "training.sensitivity": sensitivity}
     wanted |= {key: value for key, value in named.items() if value is not None}
-    with library():
+    with library(trains=True):
         import keras_condnets as kc
         from keras_condnets.evaluation.report import percent
 

@@ -48,7 +48,7 @@ def tune(
     """Search for the best neighborhood size, conditioning and alpha. Run the same command again to resume."""
     wanted = flags.recipe_changes(start, epochs, metadata, hold_out, columns, drop_leaks, changes, task, pixel_size)
     wanted |= {key: value for key, value in (("search.algorithm", algorithm), ("search.select", select)) if value}
-    with library():
+    with library(trains=True):
         import keras_condnets as kc
 
         board = kc.tuning.tune(

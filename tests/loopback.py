@@ -1,8 +1,14 @@
-"""An HTTP server on this machine, for the length of a test."""
+"""Servers on this machine, for the length of a test."""
 
+import socket
 import threading
 from contextlib import contextmanager
 from http.server import ThreadingHTTPServer
+
+
+def free_address():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return f"127.0.0.1:{server.getsockname()[1]}"
 
 
 @contextmanager

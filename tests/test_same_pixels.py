@@ -107,7 +107,7 @@ def test_every_command_gives_the_network_the_same_pixels(tmp_path_factory, kind,
         steps_per_epoch=1,
         seed=0,
     )
-    trained, target = sampler.example(0)
+    trained, target, _ = sampler.example(0)(np.zeros(4))
     dataset_stats(kc.inference.Predictor(evaluated), kc.data.load(folder / "m.csv").select([0]))
     patches = None if task == "mask" else False
     result = kc.predict(predicted, folder / "0.tif", patches=patches)

@@ -22,7 +22,7 @@ from keras_condnets.data.images.raster import small_block_cache
 from keras_condnets.data.images.stored import ArrayImage
 from keras_condnets.data.images.volume import Slice
 from keras_condnets.errors import InputError, as_path, naming, require_type
-from keras_condnets.inference import formats
+from keras_condnets.inference import formats, team
 from keras_condnets.inference.diameters import Diameter, as_diameter
 from keras_condnets.inference.inputs import NOVELTY, TABLE, Inputs, Item, is_single, list_items
 from keras_condnets.inference.ledger import Entry, Folder, job_settings
@@ -41,6 +41,7 @@ from keras_condnets.inference.writers import (
     needs_map,
 )
 from keras_condnets.layers.sensor import ValueRange
+from keras_condnets.runtime import configured_workers
 from keras_condnets.storage import sha256
 from keras_condnets.types import Array, PathLike
 
@@ -164,6 +165,8 @@ class PredictionJob:
     """Called with the fraction of an image that has just been completed."""
     outlining: Outlining = field(default_factory=Outlining)
     diameter: Diameter = None
+    others: Sequence[Network] = ()
+    """The same model on other machines."""
     results: dict[Item, Prediction] = field(default_factory=dict, init=False)
     failures: dict[Item, str] = field(default_factory=dict, init=False)
     leftovers: list[Path] = field(default_factory=list, init=False)
@@ -195,7 +198,7 @@ class PredictionJob:
                 yield from self._guarded(item, content)
 
         with self._unfinished:
-            run_overlapped(self.predictor.network, steps())
+            run_overlapped([self.predictor.network, *self.others], steps())
 
     def _tabulate(self, folder: Folder) -> None:
         if labels := {item: result for item, result in self.results.items() if result.label is not None}:
@@ -355,6 +358,7 @@ def predict(
     min_area: float | None = None,
     square: bool = False,
     diameter: float | str | None = None,
+    distributed: bool = False,
     overwrite: bool = False,
     verbose: bool = False,
 ) -> Any:
@@ -385,6 +389,8 @@ def predict(
         min_area: The fewest pixels of an instance, or of a region that gets an outline.
         square: Give outlines right angles wherever that fits, as for buildings.
         diameter: That of the objects in pixels, or "auto". Each image is resized until they have the model's.
+        distributed: Divide the work among the processes in `TF_CONFIG`, which all make this call. The chief reads and
+            writes the files, and returns the results. The others return an empty list.
         overwrite: Replace the results of another model or input, and files that `predict` did not write.
         verbose: Show a progress bar.
 
@@ -397,7 +403,9 @@ def predict(
     metres = None if pixel_size is None else data.parse_pixel_size(pixel_size)
     outlining = Outlining(simplify, min_area, square)
     wanted = {"probabilities": probabilities, "overlay": overlay, "geojson": geojson, "geopackage": geopackage}
-    for name, flag in (wanted | {"flips": flips, "patches": patches, "overwrite": overwrite}).items():
+    for name, flag in (
+        wanted | {"flips": flips, "patches": patches, "distributed": distributed, "overwrite": overwrite}
+    ).items():
         require_type(name, flag, int | np.bool_ | None, "True or False")
     if out is None and (overlay or geojson or geopackage):
         raise InputError("`overlay`, `geojson` and `geopackage` are files. Pass `out` to say where they go.")
@@ -413,6 +421,13 @@ def predict(
         description, predictor.channels, bands=bands, value_range=value_range, pixel_size=metres, modality=modality
     )
 
+    workers = configured_workers() if distributed else None
+    if workers and workers.own:
+        count = team.serve(predictor.network, workers)
+        if verbose:
+            print(f"Worker {workers.own} ran the model on {count:,} image(s) or tile(s).", file=sys.stderr)
+        return []
+
     folder = None
     if out is not None:
         shaping = f" {outlining} {scale}" if scale or outlining != Outlining() else ""
@@ -424,10 +439,10 @@ def predict(
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
     bar = Progress(*columns, console=Console(stderr=True), transient=True, disable=not verbose, refresh_per_second=2)
     advance = partial(bar.advance, bar.add_task("predicting", total=len(items)))
-    job = PredictionJob(predictor, reading, extras, patches, folder, advance, outlining, scale)
-    with bar, small_block_cache():
+    with team.joined(predictor.network, workers) as others, bar, small_block_cache():
+        job = PredictionJob(predictor, reading, extras, patches, folder, advance, outlining, scale, others)
         job.run(items)
-    notes = [*assumptions(predictor.network), *sorted(predictor.warnings)]
+    notes = [*assumptions(predictor.network), *sorted(predictor.warnings), *(w.absence for w in others if w.absence)]
     if verbose and has_stale_summary(predictor.network):
         notes.append("The model has changed since it was trained, so it gives no novelty. kc.fit_novelty renews that.")
     if job.leftovers:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import replace
 from functools import cached_property, partial
+from queue import SimpleQueue
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -28,7 +29,7 @@ from keras_condnets.errors import InputError, require_count
 from keras_condnets.inference.network import TYPICAL_BYTES_PER_PIXEL, Network, as_network
 from keras_condnets.inference.novelty import NoveltyScore, NoveltyTally, by_pixel
 from keras_condnets.inference.tiling import Flip, Tiling, choose_tiling
-from keras_condnets.runtime import prefetch
+from keras_condnets.runtime import mapped, prefetch
 from keras_condnets.tasks import TASKS, Task
 from keras_condnets.types import Array, Size
 
@@ -62,19 +63,24 @@ def then(action: Callable[[], object], pixels: int = 0) -> InferenceStep:
     return InferenceStep((), lambda _: action(), pixels)
 
 
-def run_overlapped(network: Network, steps: Steps) -> None:
-    """Finish the steps in this thread, while a second runs the model on the next ones and a third reads ahead."""
+def run_overlapped(networks: Sequence[Network], steps: Steps) -> None:
+    """Finish the steps in this thread, while another reads ahead and each copy of the model runs on the next ones."""
+    idle = SimpleQueue[Network]()
+    for network in networks:
+        idle.put(network)
 
     def read() -> Generator[list[InferenceStep], None, None]:
         with closing(steps):
             yield from _grouped(steps)
 
-    def compute() -> Generator[tuple[list[InferenceStep], Computed], None, None]:
-        with closing(prefetch(read())) as groups:
-            for group in groups:
-                yield group, _outputs(network, group)
+    def compute(group: list[InferenceStep]) -> tuple[list[InferenceStep], Computed]:
+        network = idle.get()
+        try:
+            return group, _outputs(network, group)
+        finally:
+            idle.put(network)
 
-    with closing(prefetch(compute())) as computed:
+    with closing(prefetch(read())) as groups, closing(mapped(compute, groups, len(networks))) as computed:
         for group, outputs in computed:
             _finish(group, outputs)
 

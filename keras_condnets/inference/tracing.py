@@ -12,6 +12,7 @@ from keras_condnets.errors import InputError
 from keras_condnets.inference.novelty import CELL, WINDOW
 from keras_condnets.layers import CropLike, PadToGrid
 from keras_condnets.models import describe
+from keras_condnets.models.folding import folded
 from keras_condnets.models.graph import all_layers, with_outputs
 from keras_condnets.runtime import stalls_on_one_image
 from keras_condnets.types import Array, Tensor
@@ -52,7 +53,7 @@ class Tracer:
         The features are the channel means of these layers: `(batch, features)` over the image or, for a dense model,
         `(batch, rows, columns, features)` over the `WINDOW` around each `CELL`.
         """
-        model, crop = with_outputs(self.model, layers) if layers else self.model, CropLike(dtype="float32")
+        model, crop = folded(with_outputs(self.model, layers) if layers else self.model), CropLike(dtype="float32")
 
         def run(images: Tensor) -> Any:
             if ends := self.description.input_range:

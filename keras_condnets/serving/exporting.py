@@ -6,6 +6,7 @@ import re
 import shlex
 import shutil
 import tempfile
+import warnings
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import NamedTuple
@@ -16,6 +17,7 @@ import tensorflow as tf
 from keras_condnets import zoo
 from keras_condnets.errors import InputError, as_path, naming, require_count, require_type, unknown
 from keras_condnets.inference.network import KerasNetwork
+from keras_condnets.models import WeightsUnavailable, fetch_weights
 from keras_condnets.models.adapt import taking_pixels, with_both_classes
 from keras_condnets.models.features import carry_summary, current_summary
 from keras_condnets.models.graph import in_float32
@@ -122,10 +124,12 @@ def export(
 def export_zoo(folder: PathLike, *, max_pixels: int | None = None, overwrite: bool = False) -> Path:
     """Export every pretrained model into `folder`, with one `models.config` that serves them all. Returns `folder`.
 
+    An entry whose backbone cannot be fetched is left out, with a warning.
+
     Args:
         overwrite: Add them to a `models.config` that was edited and lacks some. What it holds already stays.
     """
-    folder, names = as_path("folder", folder), zoo.list_models()
+    folder, names = as_path("folder", folder), list(filter(_can_load, zoo.list_models()))
     require_type("overwrite", overwrite, bool, "True or False")
     config = folder / MODELS_CONFIG
     text = _read(config)
@@ -141,6 +145,16 @@ def export_zoo(folder: PathLike, *, max_pixels: int | None = None, overwrite: bo
         write_text(config, added if found else f"{text}\n{_models_config(names)}")
     _write_configs(folder, names, [version for name in {*names, *listed} for version in versions(folder / name)])
     return folder
+
+
+def _can_load(name: str) -> bool:
+    try:
+        if backbone := zoo.card(zoo.entries.ROOT / name).get("fetches"):
+            fetch_weights(backbone)
+    except WeightsUnavailable as error:
+        warnings.warn(f"{name} is left out. {error}", stacklevel=3)
+        return False
+    return True
 
 
 def instructions(path: PathLike) -> str:

@@ -3,6 +3,7 @@
 import os
 import re
 import shutil
+import tempfile
 import zipfile
 from importlib.resources import files
 from pathlib import Path, PurePosixPath, PureWindowsPath
@@ -16,6 +17,7 @@ from keras_condnets.config import dotted
 from keras_condnets.errors import InputError, as_path, require_type, unknown
 from keras_condnets.layers import Description
 from keras_condnets.layers.described import SEEN
+from keras_condnets.models.pretrained import detach_backbone
 from keras_condnets.storage import refuse_to_overwrite, sha256, staged, write_json, write_text
 from keras_condnets.tasks import metrics
 from keras_condnets.training import Recipe
@@ -36,6 +38,7 @@ def publish(
     name: str | None = None,
     twin: PathLike | None = None,
     digests: bool = True,
+    backbone: bool = True,
     overwrite: bool = False,
     **about: Unpack[About],
 ) -> Path:
@@ -52,13 +55,15 @@ def publish(
         twin: A run of the same recipe without the method. The card sets its scores beside this run's.
         digests: Include the 64-bit digests of the images that the model has seen, so that `evaluate` can leave those
             images out. No image can be rebuilt from them, but whoever has an image can test whether it was used.
+        backbone: Include a frozen or low-rank backbone's published weights. Without them the entry is far smaller, and
+            `zoo.load` fetches them once.
         overwrite: Replace the entry's files in a folder that is not empty. Other files stay.
         **about: `summary`, `credit`, `terms`, `intended_use`, `limits` or `notes`, in place of the recipe's.
     """
     require_type("run", run, str | os.PathLike, "a run folder")
     require_type("twin", twin, str | os.PathLike | None, "a run folder")
     require_type("name", name, str | None, "text")
-    for key, flag in {"digests": digests, "overwrite": overwrite}.items():
+    for key, flag in {"digests": digests, "backbone": backbone, "overwrite": overwrite}.items():
         require_type(key, flag, bool, "True or False")
     for key, text in about.items():
         if key not in About.__annotations__:
@@ -88,8 +93,11 @@ def publish(
     card, settings = _without_paths(card, public), _without_paths(settings, public)
 
     def write(into: Path) -> None:
-        with staged(into / MODEL) as draft:
-            _compress(model, draft, digests)
+        with staged(into / MODEL) as draft, tempfile.TemporaryDirectory() as scratch:
+            if not backbone:
+                card["fetches"] = detach_backbone(lighter := zoo.load(model))
+                lighter.save(Path(scratch, MODEL))
+            _compress(model if backbone else Path(scratch, MODEL), draft, digests)
         if "digests_sha256" in card["data"]:
             with staged(into / SEEN) as draft:
                 shutil.copyfile(source / SEEN, draft)

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Sequence
 
 import tensorflow as tf
 
@@ -10,14 +11,22 @@ from keras_condnets.types import Tensor
 
 
 class Draws:
-    """Each call gives new numbers: one per image, or per image and channel, shaped to broadcast over a batch."""
+    """Each call gives new numbers: one per image, or per image and channel, shaped to broadcast over a batch.
 
-    def __init__(self, seed: int, step: Tensor, batch_size: int) -> None:
-        self.batch_size = batch_size
+    With `places`, they are the numbers that the images at those places of the whole batch would get.
+    """
+
+    def __init__(self, seed: int, step: Tensor, batch_size: int, places: Sequence[int] | None = None) -> None:
+        self.batch_size, self._places = batch_size, places
         self._seeds = (tf.stack([tf.constant(seed * 1000 + call, "int64"), step]) for call in itertools.count())
 
+    def own(self, x: Tensor, axis: int = 0) -> Tensor:
+        """The part of something that was drawn for the whole batch along `axis`."""
+        return x if self._places is None else tf.gather(x, self._places, axis=axis)
+
     def between(self, low: float, high: float, channels: int = 1) -> Tensor:
-        return low + (high - low) * tf.random.stateless_uniform((self.batch_size, 1, 1, channels), next(self._seeds))
+        fractions = tf.random.stateless_uniform((self.batch_size, 1, 1, channels), next(self._seeds))
+        return low + (high - low) * self.own(fractions)
 
     def around_zero(self, limit: float, channels: int = 1) -> Tensor:
         return self.between(-limit, limit, channels)
@@ -199,7 +208,8 @@ def _random_convolution(x: Tensor, probability: float, draw: Draws) -> Tensor:
     batch, side, _, channels = x.shape
     distance = tf.constant([[2.0, 1, 2], [1, 0, 1], [2, 1, 2]])[..., None, None]
     spread = tf.repeat(tf.reshape(draw.between(0.2, 1.2), (batch, 1)), channels, axis=0)
-    kernel = draw.normal((3, 3, batch * channels, channels)) * tf.exp(-distance / (2 * spread**2))
+    taps = draw.own(draw.normal((3, 3, draw.batch_size, channels, channels)), axis=2)
+    kernel = tf.reshape(taps, (3, 3, batch * channels, channels)) * tf.exp(-distance / (2 * spread**2))
     gain, bias = draw.between(0.3, 1.2, channels), draw.around_zero(0.7, channels)
     depth = tf.where(draw.chance(probability), draw.between(0, DEEPEST_STACK), -1.0)
     y = 2 * x - 1

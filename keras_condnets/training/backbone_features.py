@@ -12,7 +12,7 @@ from keras_condnets.errors import InputError
 from keras_condnets.inference.predictor import working_image
 from keras_condnets.models.adapt import head
 from keras_condnets.tasks import task_of
-from keras_condnets.training.batches import VIEWS, Batch, batches
+from keras_condnets.training.batches import VIEWS, WHOLE, Batch, batches
 from keras_condnets.training.plan import Plan
 from keras_condnets.training.traits import sample
 
@@ -74,16 +74,19 @@ def probe(model: keras.Model, plan: Plan) -> tuple[float, float]:
     return accuracy, float(np.clip(errors / UNSUITED, LEAST_SHARE, 1))
 
 
-def reused_batches(plan: Plan, model: keras.Model, first_epoch: int) -> Generator[Batch, None, None]:
+def reused_batches(
+    plan: Plan, model: keras.Model, first_epoch: int, share: slice = WHOLE
+) -> Generator[Batch, None, None]:
     """The run's batches with a frozen backbone's features, which cost far more than the step that uses them.
 
     An epoch begins with fresh batches. It then goes through their examples again, in new orders, until it is over.
+    An example keeps its place in the batch, so that a worker needs the features of its own share alone.
     """
     if (split := models.split_frozen(model)) is None:
         raise InputError("training.reuse needs a model with a frozen backbone. Set it to 1.")
     extract = tf.function(lambda images: tf.cast(split[0](images, training=False), "float16"), autograph=False)
-    fresh, size = plan.fresh_steps, plan.batch_size
-    with closing(batches(plan, model, first_epoch * fresh)) as stream:
+    fresh, size = plan.fresh_steps, len(range(plan.batch_size)[share])
+    with closing(batches(plan, model, first_epoch * fresh, share)) as stream:
         for epoch in range(first_epoch, plan.epochs):
             kept: dict[str, np.ndarray] = {}
             for step in range(fresh):
@@ -96,6 +99,7 @@ def reused_batches(plan: Plan, model: keras.Model, first_epoch: int) -> Generato
                     kept[key][step * size : (step + 1) * size] = x
                 yield batch
             random = np.random.default_rng((plan.recipe.seed, 2, epoch))
-            order = np.concatenate([random.permutation(fresh * size) for _ in range(plan.reuse)]).reshape(-1, size)
+            steps = random.random((plan.reuse, fresh, plan.batch_size)).argsort(axis=1)[..., share]
+            order = steps.reshape(-1, size) * size + np.arange(size)
             for rows in order[: plan.steps_per_epoch - fresh]:
                 yield {key: tf.constant(x[rows]) for key, x in kept.items()}

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
 from typing import Any, TypeAlias
 
@@ -40,6 +40,9 @@ MOST_OVERSAMPLING = 10
 """A class's examples are drawn at most this many times as often as the largest one's, or they are learnt by heart."""
 ON_LABEL = 1 / 3
 """The share of a volume's crops that are made to hold a labelled voxel, since an organ may lie in few of its slices."""
+
+WHOLE = slice(None)
+"""The share of each batch that a lone process takes."""
 
 Example: TypeAlias = Callable[[Array], tuple[Array, Array, Array]]
 """Given four random fractions: an image at working scale, its encoded target, and where in them to crop."""
@@ -83,11 +86,11 @@ class Sampler:
         self.example = functools.lru_cache(max(fitting, 1) + 2)(self._read)
         self._plan = functools.lru_cache(2)(self._draw_plan)
 
-    def batch(self, step: int) -> tuple[Array, Array, Array, Array]:
+    def batch(self, step: int, places: Sequence[int] | slice = WHOLE) -> tuple[Array, Array, Array, Array]:
         """Images, encoded targets, their rows in the dataset, and where in its image each lies (x, y in 0..1)."""
         epoch, position = divmod(step, self.steps_per_epoch)
-        rows = self._plan(epoch)[position]
-        draws = np.hstack([*np.random.default_rng((self.seed, 1, step)).random((2, len(rows), 2))])
+        rows = self._plan(epoch)[position, places]
+        draws = np.hstack([*np.random.default_rng((self.seed, 1, step)).random((2, self.batch_size, 2))])[places, :]
         crops = [self._crop(*self.example(int(row))(draw)) for row, draw in zip(rows, draws, strict=True)]
         images, targets, centres = (np.stack(part, dtype=np.float32) for part in zip(*crops, strict=True))
         return images, targets, rows, centres
@@ -164,11 +167,14 @@ VIEWS = ("images", "second_view", "unlabelled")
 """The keys of a batch that go through the model."""
 
 
-def batches(plan: Plan, model: keras.Model, first_step: int = 0) -> Generator[Batch, None, None]:
-    """The run's fresh batches from `first_step` on. One thread reads them, and another augments them."""
+def batches(plan: Plan, model: keras.Model, first_step: int = 0, share: slice = WHOLE) -> Generator[Batch, None, None]:
+    """A `share` of the run's fresh batches from `first_step` on. One thread reads them, and another augments them."""
     task, augment, side, seed = task_of(model), plan.augment, plan.input_size, plan.recipe.seed
     metadata = _metadata_reader(plan, models.auxiliary_network(model)) if plan.recipe.model.conditional else None
     window = window_side(augment, side) if task.dense else side
+    own = range(plan.batch_size)[share]
+    beside = bool(augment.neighbors) and len(own) < plan.batch_size  # Those reach in from the next places.
+    places = [place % plan.batch_size for place in range(own.start - beside, own.stop + beside)]
 
     def sampler(dataset: Dataset, labelled: bool) -> Sampler:
         return Sampler(
@@ -187,12 +193,12 @@ def batches(plan: Plan, model: keras.Model, first_step: int = 0) -> Generator[Ba
     unlabelled = None if plan.unlabelled is None else sampler(plan.unlabelled, labelled=False)
 
     def read(step: int) -> dict[str, Array]:
-        images, targets, rows, centres = labelled.batch(step)
+        images, targets, rows, centres = labelled.batch(step, places)
         arrays = {"step": np.array(step, np.int64), "images": images, "targets": targets}
         if metadata:
             arrays["metadata"] = metadata(rows, centres)
         if unlabelled:
-            arrays["unlabelled"] = unlabelled.batch(step)[0]
+            arrays["unlabelled"] = unlabelled.batch(step, places)[0]
         return arrays
 
     def move(images: Tensor, maps: Tensor | None, draw: Draws) -> tuple[Tensor, Tensor | None]:
@@ -204,7 +210,7 @@ def batches(plan: Plan, model: keras.Model, first_step: int = 0) -> Generator[Ba
 
     @tf.function(autograph=False)
     def augmented(step: Tensor, **batch: Tensor) -> Batch:
-        draw = Draws(seed, step, plan.batch_size)
+        draw = Draws(seed, step, plan.batch_size, places)
         images, maps = move(batch["images"], batch["targets"] if task.dense else None, draw)
         target_domain = batch.pop("unlabelled", None)
         batch["images"] = change_appearance(images, augment, draw)
@@ -219,7 +225,7 @@ def batches(plan: Plan, model: keras.Model, first_step: int = 0) -> Generator[Ba
                 batch[view] = tf.where(maps == OUTSIDE, 0.0, batch[view])
         if unlabelled:
             batch["unlabelled"], _ = warp(target_domain, None, side, augment, draw)
-        return batch
+        return {key: x[1:-1] for key, x in batch.items()} if beside else batch
 
     def made() -> Generator[Batch, None, None]:
         with closing(prefetch(read(step) for step in range(first_step, plan.epochs * plan.fresh_steps))) as examples:

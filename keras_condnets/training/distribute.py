@@ -1,8 +1,6 @@
 """Training on several devices or machines, through tf.distribute."""
 
 import functools
-import json
-import os
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,17 +9,27 @@ import tensorflow as tf
 
 from keras_condnets.errors import InputError
 from keras_condnets.models.graph import Rewriter, copy_of
+from keras_condnets.runtime import Workers, configured_workers
 
 
 @dataclass(frozen=True)
 class Cluster:
     strategy: tf.distribute.Strategy
-    is_chief: bool = True
-    """Whether this process is the one that writes the run."""
+    worker: int = 0
+    workers: int = 1
+
+    @property
+    def is_chief(self) -> bool:
+        """Whether this process is the one that writes the run."""
+        return self.worker == 0
 
     @property
     def replicas(self) -> int:
         return int(self.strategy.num_replicas_in_sync)
+
+    def share(self, batch_size: int) -> slice:
+        """The places in each batch that this process reads and learns from."""
+        return slice(batch_size * self.worker // self.workers, batch_size * (self.worker + 1) // self.workers)
 
     def mirror(self, model: keras.Model) -> keras.Model:
         """The model to train: `model` itself on one device, or a copy on each that shares its batch statistics."""
@@ -49,19 +57,16 @@ class _Synchronizer(Rewriter):
 
 def join_cluster(mirrored: bool = False) -> Cluster:
     """All the machines in `TF_CONFIG` if that is set, all local GPUs if `mirrored`, and otherwise one device."""
-    if os.environ.get("TF_CONFIG"):
-        return _machines()
+    if workers := configured_workers():
+        return _machines(workers)
     return Cluster(tf.distribute.MirroredStrategy() if mirrored else tf.distribute.get_strategy())
 
 
 @functools.cache  # A process can join a cluster only once.
-def _machines() -> Cluster:
+def _machines(workers: Workers) -> Cluster:
     try:
-        config = json.loads(os.environ["TF_CONFIG"])
-        chief = ("chief" if "chief" in config["cluster"] else "worker", 0)
-        is_chief = (config["task"]["type"], config["task"]["index"]) == chief
-        return Cluster(tf.distribute.MultiWorkerMirroredStrategy(), is_chief)
-    except (ValueError, KeyError, TypeError, RecursionError) as error:
-        raise InputError(f"TF_CONFIG must be JSON with a cluster and a task in it: {error!r}") from error
+        return Cluster(tf.distribute.MultiWorkerMirroredStrategy(), workers.own, len(workers.addresses))
+    except (ValueError, TypeError) as error:
+        raise InputError(f"TensorFlow cannot use the cluster in TF_CONFIG: {error}") from error
     except RuntimeError as error:
         raise InputError(f"With TF_CONFIG set, call `train` before anything else uses TensorFlow: {error}") from error

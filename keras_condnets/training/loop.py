@@ -197,8 +197,11 @@ def fit(
         stats = dataset_stats(predictor, plan.splits.validation)
         return selection_score(plan, predictor, stats), stats
 
-    is_reused = plan.reuse > 1
-    stream = reused_batches(plan, step.model, len(state.history)) if is_reused else batches(plan, model, first_step)
+    share = cluster.share(plan.batch_size)
+    if plan.reuse > 1:
+        stream = reused_batches(plan, step.model, len(state.history), share)
+    else:
+        stream = batches(plan, model, first_step, share)
     best = None
     progress = monitor.training(state.history, plan.epochs, plan.steps_per_epoch, plan.metric)
     with closing(stream), progress, _in_memory(plan):

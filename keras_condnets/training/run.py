@@ -15,7 +15,7 @@ import numpy as np
 from keras_condnets import models, zoo
 from keras_condnets.data import Dataset
 from keras_condnets.errors import InputError, as_path, require_type
-from keras_condnets.runtime import has_bfloat16
+from keras_condnets.runtime import has_bfloat16, stalls_on_one_image
 from keras_condnets.storage import IDENTITY, Identity, OutputFolder, locked, read_record, writing
 from keras_condnets.tasks import TASKS
 from keras_condnets.training.build import build_model
@@ -101,7 +101,7 @@ def _train(recipe: Recipe, out: Path, overwrite: bool, mirrored: bool, verbose: 
 
     with unfinished(final, partial, overwrite) if cluster.is_chief else tempfile.TemporaryDirectory() as place:
         folder, monitor = Path(place), Monitor(Path(place), verbose and cluster.is_chief)
-        monitor.console.print(_announce(plan, model))
+        monitor.console.print(_announce(plan, model, cluster.replicas))
         cluster.agree(0)  # The chief has cleared away any checkpoint of another run.
         outcome = fit(
             model,
@@ -178,7 +178,7 @@ def unfinished(final: OutputFolder, path: Path, overwrite: bool) -> Iterator[Pat
             (final.path / name).unlink(missing_ok=True)
 
 
-def _announce(plan: Plan, model: keras.Model) -> str:
+def _announce(plan: Plan, model: keras.Model, replicas: int) -> str:
     splits, augment = plan.splits, plan.augment.model_dump(exclude_defaults=True)
     lines = [
         f"{splits.train.task.capitalize()} of {splits.train.name}: {len(splits.train)} images to train on, "
@@ -191,6 +191,10 @@ def _announce(plan: Plan, model: keras.Model) -> str:
         lines.append(f"The positive class is {names[1]!r}. --positive names the other.")
     if plan.recipe.training.precision == "bfloat16" and not has_bfloat16():
         lines.append("This hardware has no bfloat16, so the steps are taken in float32.")
+    if plan.batch_size == replicas and stalls_on_one_image():
+        lines.append(
+            "Warning: batches of one are very slow on this processor. Set TF_ENABLE_ONEDNN_OPTS=0 to avoid that."
+        )
     if seen := sorted(set(plan.recipe.data.hold_out) & set(domains_seen_before(plan.recipe))):
         lines.append(f"Warning: the starting weights were trained on {', '.join(seen)}, which is therefore not unseen.")
     return "\n".join(lines)

@@ -107,7 +107,7 @@ class Descent:
         return [variable for holder in holders for variable in holder.variables]
 
     def __call__(self, batch: Batch, step: int) -> dict[str, float]:
-        """Learn from one batch, and return the terms of its loss."""
+        """Learn from this process's share of one batch, and return the terms of its loss."""
         settings, done = self.settings, (step + 0.5) / self.steps
         rate = (settings.learning_rate or 0) * SCHEDULES[settings.schedule](done)
         terms = self._run(batch, tf.constant([rate, done], "float32"), done > 1 - (settings.freeze_statistics or 0))
@@ -124,9 +124,9 @@ class Descent:
 
     def _on_replica(self, batch: Batch, progress: Tensor) -> dict[str, Tensor]:
         replicas = self.cluster.replicas
-        if replicas > 1:
-            replica = tf.distribute.get_replica_context().replica_id_in_sync_group
-            batch = {key: tf.reshape(x, (replicas, -1, *x.shape[1:]))[replica] for key, x in batch.items()}
+        if (devices := replicas // self.cluster.workers) > 1:
+            device = tf.distribute.get_replica_context().replica_id_in_sync_group % devices
+            batch = {key: tf.reshape(x, (devices, -1, *x.shape[1:]))[device] for key, x in batch.items()}
         with tf.GradientTape() as tape:
             terms = self.objective(batch, progress)
             # Every replica computes the whole batch's loss, and the optimizer adds up their gradients.

@@ -112,6 +112,8 @@ class Card(TypedDict):
     scores: dict[str, Scores]
     """By test domain. None of it took part in training or selection."""
     pooled_test: Scores
+    fetches: NotRequired[str]
+    """The backbone whose weights the entry leaves out."""
     twin: NotRequired[TwinRecord]
     adaptation: NotRequired[AdaptationRecord]
     data: DataRecord

@@ -16,6 +16,7 @@ from keras_condnets.errors import InputError, as_path, naming, require_type, roo
 from keras_condnets.layers.described import SEEN
 from keras_condnets.models.adapt import keep_statistics
 from keras_condnets.models.description import add_seen_images, carry
+from keras_condnets.models.pretrained import attach_backbone
 from keras_condnets.storage import sha256
 from keras_condnets.types import PathLike
 from keras_condnets.zoo.cards import CARD, MODEL, RECIPE, Card, read_card, verified_model
@@ -65,6 +66,7 @@ def load(
     channels: int | None = None,
     class_names: Sequence[str] | None = None,
     freeze: bool = False,
+    weights: PathLike = "pretrained",
     **description: Any,
 ) -> keras.Model:
     """Load a plain functional Keras model that takes pixels in 0..255 and gives probabilities.
@@ -81,6 +83,7 @@ def load(
         channels: Take images with this many channels.
         class_names: Like `num_classes`, with the names that results will carry.
         freeze: Train only the head, until `models.unfreeze(model)`.
+        weights: For an entry that fetches its backbone, a copy of that file to use in place of the download.
         **description: Fields of `layers.Description` to set, such as `threshold`, `image_size` or `pixel_size`.
     """
     require_type("freeze", freeze, bool | np.bool_, "True or False")
@@ -92,6 +95,7 @@ def load(
         model = as_model(keras.saving.load_model(file, compile=False, safe_mode=True))
     except (ValueError, TypeError, KeyError, OSError, zipfile.BadZipFile) as error:
         raise InputError(f"Keras cannot load {file}: {root_cause(error)}") from error
+    attach_backbone(model, weights)
     if path.is_dir() or _is_a_runs_model(file):
         _complete_from_run(model, file.parent)
     if description or any(argument is not None for argument in (num_classes, channels, class_names)):

@@ -6,6 +6,7 @@ import keras_condnets as kc
 from keras_condnets.layers.described import OUTPUT_RANKS
 from keras_condnets.layers.sensor import Sensor
 from keras_condnets.models import adapt, describe, redescribe
+from keras_condnets.models.adapt import HEADS
 from keras_condnets.models.description import add_seen_images, seen_images
 from keras_condnets.models.graph import with_policy
 
@@ -117,6 +118,7 @@ def test_other_bands_come_from_another_sensor(model):
 
 def test_a_carried_task_is_trusted_while_the_output_fits_it(model, monkeypatch):
     monkeypatch.setitem(OUTPUT_RANKS, "tagging", 2)
+    monkeypatch.setitem(HEADS, "tagging", HEADS["classification"])
     assert describe(adapt(model, task="tagging")).task == "tagging"
     dense = kc.models.unet(widths=(2, 2))
     assert describe(keras.Model(dense.input, keras.layers.GlobalMaxPooling2D()(dense.output))).task == "classification"

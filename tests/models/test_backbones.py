@@ -268,3 +268,30 @@ def test_a_transformer_exports_to_tf_serving_and_onnx(weights, tmp_path):
 def test_what_cannot_be_built_says_why(make, message):
     with pytest.raises(kc.InputError, match=message):
         make()
+
+
+@pytest.mark.parametrize(("fine_tuning", "channels"), [("frozen", 3), ("low_rank", 2)])
+def test_an_entry_without_its_backbone_fetches_it_and_predicts_the_same(
+    weights, tmp_path, monkeypatch, fine_tuning, channels
+):
+    images = np.random.default_rng(0).integers(0, 256, (12, 28, 28, channels), np.uint8)
+    start = classifier(backbone="vit", weights=weights, fine_tuning=fine_tuning, channels=channels, input_size=28)
+    changes = {"model.from": start, "training.epochs": 1, "training.steps_per_epoch": 1}
+    run = kc.train((images, np.arange(12) % 2), tmp_path / "run", changes=changes)
+    with monkeypatch.context() as online:
+        online.setattr("keras_condnets.models.backbones.backbone.download", lambda *_: weights)
+        entry = kc.serving.publish(run, tmp_path / "entry", backbone=False)
+        fetched = kc.zoo.load(entry)
+    whole = kc.serving.publish(run, tmp_path / "whole")
+    assert (entry / "model.keras").stat().st_size < (whole / "model.keras").stat().st_size - 0.8 * 4 * 1369 * WIDTH
+    assert kc.zoo.card(entry)["fetches"] == "vit"
+    kc.zoo.load(entry, weights=weights).save(tmp_path / "offline.keras")
+    expected = kc.predict(run, images[0])
+    for found in (kc.predict(model, images[0]) for model in (fetched, tmp_path / "offline.keras")):
+        assert (found.probability, found.novelty) == (expected.probability, expected.novelty)
+    with pytest.raises(kc.models.WeightsUnavailable):
+        kc.zoo.load(entry)
+    with pytest.raises(kc.InputError, match="lacks the weights of vit"):
+        keras.saving.load_model(entry / "model.keras")(images)
+    with pytest.raises(kc.InputError, match="Only a frozen or low-rank"):
+        kc.serving.publish("digits_plain", tmp_path / "plain", backbone=False)

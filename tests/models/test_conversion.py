@@ -65,7 +65,9 @@ MODELS = {
 }
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name in ("ResNet50", "MobileNetV2"))) for name in MODELS]
+)
 def test_a_converted_model_starts_as_its_original_and_then_learns(name):
     make, after = MODELS[name]
     # MobileNet's activations are so faint at first that a tenth of the initial variance would drown them.

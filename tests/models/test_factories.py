@@ -73,11 +73,11 @@ def test_any_size_gives_probabilities(factory, options):
 
 
 SLOW = [("vgg16", "plain"), ("resnet50", "plain"), ("unet", "local_direct"), ("unet_resnet", "nsl_batch_conditional")]
+SLOW += [("unet_image_wide", "both_group")]
+MARKED = [pytest.param(*case, marks=[pytest.mark.slow] * (case in SLOW)) for case in SPREAD]
 
 
-@pytest.mark.parametrize(
-    ("factory", "options"), [pytest.param(*case, marks=[pytest.mark.slow] * (case in SLOW)) for case in SPREAD]
-)
+@pytest.mark.parametrize(("factory", "options"), MARKED)
 def test_trains_saves_and_serves(factory, options, tmp_path):
     model = SMALL[factory](3, **OPTIONS[options])
     images = images_for(model, 19, 30)  # A larger image than those of `fit` could be served in tiles.
@@ -92,7 +92,7 @@ def test_trains_saves_and_serves(factory, options, tmp_path):
         np.testing.assert_allclose(served["probabilities"], after, atol=1e-4)
 
 
-@pytest.mark.parametrize(("factory", "options"), SPREAD)
+@pytest.mark.parametrize(("factory", "options"), MARKED)
 def test_mixed_precision_follows_float32(factory, options):
     exact = SMALL[factory](3, **OPTIONS[options])
     keras.config.set_dtype_policy("mixed_float16")

@@ -70,14 +70,16 @@ def test_a_custom_op_is_found_inside_a_function():
         saved_model.scan(graph)
 
 
-@pytest.mark.parametrize(
-    ("head", "message"),
-    [({"units": 3}, "'last', does not give probabilities"), ({"units": 1, "activation": "sigmoid"}, "has one output")],
-)
-def test_logits_and_a_lone_sigmoid_are_refused(tiny, tmp_path, head, message):
-    model = tiny()
-    model.add(keras.layers.Dense(**head, name="last"))
-    with pytest.raises(kc.InputError, match=message):
+def test_a_lone_sigmoid_is_served_as_two_classes(tiny, tmp_path):
+    (model := tiny()).add(keras.layers.Dense(1, "sigmoid"))
+    images = np.random.default_rng(0).uniform(0, 255, (2, *model.input_shape[1:])).astype("float32")
+    [served] = run_in_cpp_loader((kc.serving.export(model, tmp_path), "serving_default", images))
+    np.testing.assert_allclose(served["probabilities"], np.hstack([1 - model(images), model(images)]), atol=1e-5)
+
+
+def test_logits_are_refused(tiny, tmp_path):
+    (model := tiny()).add(keras.layers.Dense(3, name="last"))
+    with pytest.raises(kc.InputError, match="'last', does not give probabilities"):
         kc.serving.export(model, tmp_path)
     assert not list(tmp_path.iterdir())
 
@@ -111,6 +113,7 @@ print(json.dumps(seen))
 """
 
 
+@pytest.mark.slow
 def test_a_poller_never_sees_an_incomplete_version_in_50_exports_two_at_a_time(tiny, tmp_path):
     command = [sys.executable, "-I", "-c", POLLER, tmp_path]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as poller:

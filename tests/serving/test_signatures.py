@@ -8,6 +8,7 @@ from PIL import Image
 import keras_condnets as kc
 from keras_condnets.serving import protocol
 from tests.cpp_loader import run_in_cpp_loader
+from tests.entries import entries
 
 
 def same_label(reply, row, expected):
@@ -41,9 +42,7 @@ def python(request):
     return sys.executable if request.param == "installed" else request.getfixturevalue("old_python")
 
 
-@pytest.mark.parametrize(
-    "name", [*MADE, *(pytest.param(name, marks=pytest.mark.slow) for name in kc.zoo.list_models())]
-)
+@pytest.mark.parametrize("name", [*MADE, *entries(quick=())])
 def test_both_signatures_give_what_predict_gives(exported, pictures, python, name):
     model, version = exported(name)
     image = kc.data.read_image(pictures[0], channels=model.inputs[0].shape[-1])

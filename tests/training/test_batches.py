@@ -145,3 +145,16 @@ def test_blank_examples_hold_nothing(discs):
     flat = batch["images"].std(axis=(1, 2, 3)) < 5
     assert 0 < flat.sum() < len(flat)
     np.testing.assert_array_equal((batch["targets"] == 1).any(axis=(1, 2, 3)), ~flat)
+
+
+@pytest.mark.parametrize(("neighbors", "decoded"), [(0, 2), (0.9, 4)])
+def test_a_worker_reads_only_its_share_and_gets_that_part_of_the_batch(recipe, monkeypatch, neighbors, decoded):
+    augment = {"flip": "all", "zoom": 0.2, "color": 0.5, "random_convolution": 0.7, "noise": 0.2, "blank": 0.3}
+    once = {"training.epochs": 1, "training.steps_per_epoch": 1, "training.consistency": 1}
+    plan = make_plan(recipe.updated(once | {"augment": augment | {"neighbors": neighbors}}))
+    whole, read, rows = first_batch(plan), Sampler._read, []
+    monkeypatch.setattr(Sampler, "_read", lambda sampler, row: rows.append(row) or read(sampler, row))
+    (part,) = batches(plan, build_model(plan), share=slice(6, 8))
+    assert len(rows) == decoded
+    for key, expected in whole.items():
+        np.testing.assert_allclose(part[key], expected[6:], atol=1e-2, err_msg=key)

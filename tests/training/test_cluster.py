@@ -2,7 +2,6 @@
 
 import json
 import os
-import socket
 import subprocess
 import sys
 
@@ -10,6 +9,7 @@ import numpy as np
 import pytest
 
 import keras_condnets as kc
+from tests.loopback import free_address
 
 CHANGES = {
     "model.from": "cifar_net",
@@ -29,11 +29,6 @@ TWO_DEVICES = (
     "tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2);"
     "strategy = tf.distribute.MirroredStrategy(['CPU:0', 'CPU:1']); tf.distribute.MirroredStrategy = lambda: strategy;"
 )
-
-
-def free_address():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return f"127.0.0.1:{server.getsockname()[1]}"
 
 
 @pytest.mark.parametrize("how", ["workers", "mirrored"])

@@ -173,6 +173,8 @@ def test_reused_batches_keep_their_features_and_survive_a_resume(online, tmp_pat
     features = np.concatenate([batch["images_features"] for batch in whole])
     np.testing.assert_allclose(features, kc.models.split_frozen(model)[0](images), atol=5e-3)
     np.testing.assert_array_equal([batch["targets"] for batch in resumed], [batch["targets"] for batch in whole[7:]])
+    share = [batch["targets"] for batch in reused_batches(plan, model, 1, slice(1, 2))]
+    np.testing.assert_array_equal(share, [batch["targets"][1:] for batch in resumed])
 
 
 @pytest.mark.parametrize("more", [{}, {"data.metadata": "site", "training.consistency": 1}])

@@ -8,6 +8,7 @@ import keras_condnets as kc
 from keras_condnets.training import Recipe
 from keras_condnets.tuning import HyperModel, Study, budget, compare, tune
 from keras_condnets.tuning.study import Design
+from tests.entries import entries
 
 
 @pytest.fixture
@@ -76,7 +77,7 @@ def test_a_search_that_left_out_the_starts_own_method_carries_on(tiny, tmp_path,
     assert len(tune(recipe, tmp_path, trials=2, changes=changes, verbose=False).trials) == 2
 
 
-@pytest.mark.parametrize("name", kc.zoo.list_models())
+@pytest.mark.parametrize("name", entries(quick=("digits_nsl", "til_conditional", "vessels_nsl")))
 def test_every_zoo_entry_has_something_to_search(name):
     model = kc.zoo.load(name)
     known, random = kc.models.describe(model), np.random.default_rng(0)

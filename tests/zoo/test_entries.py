@@ -6,10 +6,12 @@ import keras_condnets as kc
 from keras_condnets.data.leakage import earlier_uses
 from keras_condnets.evaluation.scoring import dataset_stats, scores_by_domain
 from keras_condnets.models.description import seen_images
+from keras_condnets.models.features import current_summary
 from keras_condnets.storage import sha256
 from keras_condnets.training.plan import make_plan, read_test
+from tests.entries import entries, marks_of
 
-every_entry = pytest.mark.parametrize("name", kc.zoo.list_models())
+every_entry = pytest.mark.parametrize("name", entries())
 
 
 @every_entry
@@ -23,26 +25,25 @@ def test_the_card_describes_the_files_beside_it(name):
     assert kc.training.Recipe.read(folder / "recipe.toml").about == card["about"]
     assert "twin" in card or name == "digits_plain"
     assert np.isfinite(model(np.zeros((2, 37, 41, card["channels"])))).all()
+    assert current_summary(model)
 
 
 def test_the_zoo_is_small_enough_to_ship():
-    assert (
-        0 < sum((kc.zoo.locate(name) / "model.keras").stat().st_size for name in kc.zoo.list_models()) < 65e6
-    )  # Of 70 MB in all.
+    files = [file for name in kc.zoo.list_models() for file in kc.zoo.locate(name).iterdir()]
+    assert 0 < sum(file.stat().st_size for file in files) < 68e6  # The package's limit is 70 MB.
 
 
 def recipe_of(name):
     return kc.training.Recipe.read(kc.zoo.locate(name) / "recipe.toml")
 
 
-def slow_but_for_one(name):
-    return [] if name == "til_conditional" else [pytest.mark.slow]
+QUICK = ("til_conditional",)
 
 
 def scored_sets():
     """Each entry with each of its test sets: `None` for the test rows of `[data]`, or the number of a `[[test]]`."""
     for name in kc.zoo.list_models():
-        marks = slow_but_for_one(name)
+        marks = marks_of(name, QUICK)
         if kc.zoo.card(name)["data"]["examples"]["test"]:
             yield pytest.param(name, None, id=f"{name}-own", marks=marks)
         for number, table in enumerate(recipe_of(name).test):
@@ -68,7 +69,7 @@ def test_the_scores_on_the_card_are_what_the_model_gets(name, number, data_root)
     assert found == {domain: pytest.approx(kc.zoo.card(name)["scores"][domain], abs=2e-3) for domain in found}
 
 
-@pytest.mark.parametrize("name", [pytest.param(name, marks=slow_but_for_one(name)) for name in kc.zoo.list_models()])
+@pytest.mark.parametrize("name", entries(QUICK))
 def test_an_entry_knows_the_images_that_it_was_trained_and_validated_on(name, data_root):
     recipe, record = recipe_of(name), kc.zoo.card(name)["data"]
     require_data(recipe.data, data_root)
@@ -80,7 +81,7 @@ def test_an_entry_knows_the_images_that_it_was_trained_and_validated_on(name, da
         assert (earlier_uses(dataset, seen)[dataset.copies() >= 0] == use).all()
 
 
-@pytest.mark.parametrize("name", [name for name in kc.zoo.list_models() if not name.startswith(("digits", "cifar"))])
+@pytest.mark.parametrize("name", entries(only=lambda name: not name.startswith(("digits", "cifar"))))
 def test_nothing_is_found_in_an_empty_image(name):
     glass, water, dark = (243, 241, 244), (30, 62, 78), (0, 0, 0)
     fields = np.ones((3, 100, 100, 3)) * np.array([glass, water, dark])[:, None, None]
@@ -89,7 +90,7 @@ def test_nothing_is_found_in_an_empty_image(name):
     assert not np.any(kc.tasks.task_of(model).decide(model(np.concatenate([fields, grainy]))))
 
 
-@pytest.mark.parametrize("name", [n for n in kc.zoo.list_models() if kc.zoo.card(n)["task"] != "classification"])
+@pytest.mark.parametrize("name", entries(only=lambda name: kc.zoo.card(name)["description"]["halo"]))
 def test_tiles_give_what_the_whole_image_gives(name):
     model = kc.zoo.load(name)
     kc.models.redescribe(model, image_size=None)
