@@ -12,15 +12,18 @@ import tempfile
 import time
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import rasterio
+import tensorflow as tf
 from scipy import ndimage
-from timing import print_table
+from timing import milliseconds, print_table
 
 import keras_condnets as kc
 from keras_condnets.data.images.regions import blocks, size_of, spans_of, whole
+from keras_condnets.runtime import stalls_on_one_image
 from keras_condnets.tasks.task import resample, stack
 
 
@@ -75,32 +78,24 @@ def write_raster(path: Path, side: int, pixel_size: float, strips: bool) -> None
             raster.write(band[:, : size_of(window)[0]], window=spans_of(window))
 
 
-def seconds() -> np.ndarray:
-    return np.array([time.perf_counter(), time.process_time()])
-
-
 def measure(model_name: str | None, path: Path, side: int, bare: bool) -> tuple[object, ...]:
     """Runs in a process of its own, for the sake of the peak memory."""
     model = kc.zoo.load(model_name) if model_name else kc.models.unet(widths=(4, 4))
-    predictor, size = kc.inference.Predictor(model), (side, side)
-    network, tiling = predictor.network, predictor.tiling
-    network(np.zeros((1, 64, 64, 3), np.float32))
-    start = seconds()
-    kc.predict(network, path, path.with_suffix(""))
-    taken, peak = seconds() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
-    ratios = ["-", "-"]
+    predictor = kc.inference.Predictor(model)
+    predictor.network(np.zeros((1, 64, 64, 3), np.float32))
+    start = time.perf_counter()
+    kc.predict(model, path, path.with_suffix(""))
+    taken, peak = time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
+    ratio = "-"
     if bare:
-        shapes = [(1, *size_of(cut.window), 3) for tile in tiling.tiles(size) for cut in tiling.cuts(tile, size)]
-        batches = {shape: np.random.default_rng(0).uniform(0, 255, shape).astype(np.float32) for shape in set(shapes)}
-        start = seconds()
-        for shape in shapes:
-            network(batches[shape])
-        ratios = [f"{ratio:.2f}" for ratio in taken / (seconds() - start)]
-    return f"{side:,}", tiling.tile, f"{peak:.2f}", *(f"{x * 1e9 / side**2:.0f}" for x in taken), *ratios
+        stock, images = tf.function(model), tf.random.uniform((1 + stalls_on_one_image(), 1024, 1024, 3), 0, 255)
+        per_pixel = milliseconds({"bare": partial(stock, images)}, rounds=3)["bare"] / 1e3 / (len(images) * 1024**2)
+        ratio = f"{taken / side**2 / per_pixel:.2f}"
+    return f"{side:,}", predictor.tiling.tile, f"{peak:.2f}", f"{taken * 1e9 / side**2:.0f}", ratio
 
 
 def rasters(model_name: str | None, sides: list[int], strips: bool) -> None:
-    """From a GeoTIFF on disk to its mask on disk. The bare model is timed on the smallest raster's tiles."""
+    """From a GeoTIFF on disk to its mask on disk. The bare model is the stock Keras one, on as many pixels."""
     pixel_size = (model_name and kc.models.describe(kc.zoo.load(model_name)).pixel_size) or 0.3
 
     def rows() -> Iterator[tuple[object, ...]]:
@@ -110,7 +105,7 @@ def rasters(model_name: str | None, sides: list[int], strips: bool) -> None:
                 write_raster(path := Path(folder, "scene.tif"), side, pixel_size, strips)
                 yield process.submit(measure, model_name, path, side, side == min(sides)).result()
 
-    header = ["Side", "Tile", "Peak GB", "ms per megapixel", "CPU ms", "Time over the bare model's", "CPU time over it"]
+    header = ["Side", "Tile", "Peak GB", "ms per megapixel", "Time over the bare model's"]
     print_table(header, rows())
 
 

@@ -1,4 +1,4 @@
-"""Write the README's tables and docs/results.md from the cards and the studies' records: python docs/tables.py"""
+"""Write the README's tables, docs/results.md and docs/papers.md from the cards and the studies' records: python docs/tables.py"""
 
 import json
 import re
@@ -37,12 +37,13 @@ DEFAULT_RUNS = [
     ("Buildings, to six other places", "aerial", "pooled", "iou", ""),
     ("Lungs, Shenzhen to Montgomery", "lungs", "montgomery", "dice", ""),
     ("Vessels, DRIVE to STARE", "vessels", "STARE", "dice", "81.2"),
+    ("Hippocampus in MRI, other patients of one site", "hippocampus", "pooled", "dice", ""),
 ]
 
 INTRODUCTION = """# Results
 
 Generated from the cards and the studies' records by `python docs/tables.py`. Figures are percentages, on data that took
-no part in training or in choosing the epoch and threshold."""
+no part in training or in choosing the epoch and threshold. [The papers' tables](papers.md) have a page of their own."""
 DEFAULT = """## The default
 
 What [`train`](training.md#the-default) gives when it is told only the data, the split and the pixel size. The recipes
@@ -57,9 +58,9 @@ ZOO = """## The zoo
 
 Each figure is from one run with one seed. A twin is the same recipe without the method. Times are wall-clock, on a
 machine that other jobs shared."""
-PAPERS = """## The papers
+PAPERS = """# The papers' tables, run again
 
-Each cell has our mean and standard deviation over three seeds, and then the paper's figure in brackets. Schedules are
+Figures are percentages. Each cell has our mean and standard deviation over three seeds, and then the paper's figure in brackets. Schedules are
 much shorter than the papers', and each table says what else differs. The verdicts are those of
 [`compare`](compare.md#the-verdict). To run a study again:
 
@@ -153,7 +154,7 @@ def reproduction(paper: Table) -> str:
         has_verdict = any(difference["interval"] for difference in record["differences"])
         verdict = f", on {', '.join(record['counted'])}: {record['verdict']}" if has_verdict else "."
         facts.append(f"[`{name}`](../tuning/{name}/study.toml){verdict}")
-    return f"### {paper.title}\n\n{table(paper.columns, rows)}\n\n{bullets(facts)}"
+    return f"## {paper.title}\n\n{table(paper.columns, rows)}\n\n{bullets(facts)}"
 
 
 def pages() -> dict[Path, str]:
@@ -162,8 +163,8 @@ def pages() -> dict[Path, str]:
     for name, text in {"default": default(), "zoo": overview(cards)}.items():
         readme = re.sub(rf"(?s)(?<=<!-- {name} -->\n).*(?=<!-- /{name} -->)", text + "\n", readme)
     sections = [INTRODUCTION, DEFAULT, default(), DEFAULT_METHOD, ZOO, *map(entry, cards)]
-    sections += [PAPERS, *map(reproduction, TABLES)]
-    return {ROOT / "README.md": readme, ROOT / "docs/results.md": "\n\n".join(sections) + "\n"}
+    made = {"results": sections, "papers": [PAPERS, *map(reproduction, TABLES)]}
+    return {ROOT / "README.md": readme} | {ROOT / f"docs/{name}.md": "\n\n".join(x) + "\n" for name, x in made.items()}
 
 
 if __name__ == "__main__":

@@ -202,7 +202,7 @@ def round_kernels(model: keras.Model) -> None:
     """Round the trainable kernels to bfloat16, as mixed precision does before each use. They then compress to half."""
     for variable in model.trainable_weights:
         if variable.ndim > 1:
-            variable.assign(keras.ops.cast(keras.ops.cast(variable, "bfloat16"), variable.dtype))
+            variable.assign(variable.numpy().astype("bfloat16").astype(variable.dtype))
 
 
 class _Caster(Rewriter):
