@@ -1,4 +1,4 @@
-"""Write the README's tables, docs/results.md and docs/papers.md from the cards and the studies' records: python docs/tables.py"""
+"""Write the README's tables, results.md and papers.md from the records: python docs/tables.py"""
 
 import json
 import re
@@ -43,7 +43,8 @@ DEFAULT_RUNS = [
 INTRODUCTION = """# Results
 
 Generated from the cards and the studies' records by `python docs/tables.py`. Figures are percentages, on data that took
-no part in training or in choosing the epoch and threshold. [The papers' tables](papers.md) have a page of their own."""
+no part in training or in choosing the epoch and threshold.
+[The papers' tables](papers.md) have a page of their own."""
 DEFAULT = """## The default
 
 What [`train`](training.md#the-default) gives when it is told only the data, the split and the pixel size. The recipes

@@ -12,6 +12,7 @@ import tensorflow as tf
 
 from keras_condnets import zoo
 from keras_condnets.inference.novelty import levels
+from keras_condnets.inference.tiling import NO_MARGINS, Margins
 from keras_condnets.inference.tracing import Tracer
 from keras_condnets.layers import Described, Description
 from keras_condnets.layers.feature_summary import FeatureSummary
@@ -21,6 +22,7 @@ from keras_condnets.models.description import carriers
 from keras_condnets.models.features import current_summary, weights_checksum
 from keras_condnets.models.graph import all_layers, graph_of
 from keras_condnets.models.receptive_field import receptive_fields, tiling
+from keras_condnets.runtime import stalls_on_one_image
 from keras_condnets.storage import model_fingerprint
 from keras_condnets.types import Array, Tensor
 
@@ -37,7 +39,8 @@ KEPT = "_condnets_network"
 class Network(Protocol):
     """Whatever turns pixels into probabilities, such as a model on a server. It stands in for a Keras model.
 
-    One that knows its training data also has a `summary_digest` and `with_novelty`, as `KerasNetwork` does.
+    One that knows its training data also has a `summary_digest` and `with_novelty`, as `KerasNetwork` does. One
+    whose `trims` is true takes a tile's margins too.
     """
 
     @property
@@ -57,8 +60,8 @@ class KerasNetwork(Tracer):
         scored: If the model has a summary in force, the graph of its probabilities, novelty levels and mean features.
     """
 
-    def __init__(self, model: keras.Model) -> None:
-        super().__init__(model)
+    def __init__(self, model: keras.Model, trims: bool = False) -> None:
+        super().__init__(model, trims)
         self._summary = current_summary(model)
         self.scored = self._scored(self._summary) if self._summary else None
         _ = self.scored or self.forward  # Tracing may set attributes.
@@ -112,14 +115,18 @@ class KerasNetwork(Tracer):
         fields = receptive_fields(self.model)
         maps = keras.tree.flatten([operation.output for operation in graph_of(self.model).operations])
         known = (x.shape[-1] / fields[id(x)].stride ** 2 for x in maps if len(x.shape) == 4 and id(x) in fields)
-        return float(4 * LIVE_MAPS * max(known))
+        return float(4 * LIVE_MAPS * max(known) * (1 + stalls_on_one_image()))
 
-    def __call__(self, images: Array) -> Array:
-        return self.with_novelty(images)[0] if self.scored else np.asarray(self.run(self.forward, images))
+    def __call__(self, images: Array, margins: Margins | Array = NO_MARGINS) -> Array:
+        return (
+            self.with_novelty(images, margins)[0]
+            if self.scored
+            else np.asarray(self.run(self.forward, images, margins))
+        )
 
-    def with_novelty(self, images: Array) -> tuple[Array, Array]:
+    def with_novelty(self, images: Array, margins: Margins | Array = NO_MARGINS) -> tuple[Array, Array]:
         """The probabilities, and the `novelty.levels` of each image or of each of its cells."""
-        probabilities, found, _ = self.run(self.scored, images)
+        probabilities, found, _ = self.run(self.scored, images, margins)
         return probabilities, found
 
 
@@ -133,7 +140,7 @@ def as_network(model: zoo.ModelLike | Network) -> Network:
         return model
     attributes = vars(model := with_both_classes(zoo.as_model(model)))
     if KEPT not in attributes or not attributes[KEPT].is_current():
-        attributes[KEPT] = KerasNetwork(model)
+        attributes[KEPT] = KerasNetwork(model, trims=True)
     network: Network = attributes[KEPT]
     return network
 

@@ -28,7 +28,7 @@ from keras_condnets.data.images.source import ImageSource, from_pixels
 from keras_condnets.errors import InputError, require_count
 from keras_condnets.inference.network import TYPICAL_BYTES_PER_PIXEL, Network, as_network
 from keras_condnets.inference.novelty import NoveltyScore, NoveltyTally, by_pixel
-from keras_condnets.inference.tiling import Flip, Tiling, choose_tiling
+from keras_condnets.inference.tiling import NO_MARGINS, Flip, Margins, Tiling, choose_tiling
 from keras_condnets.runtime import mapped, prefetch
 from keras_condnets.tasks import TASKS, Task
 from keras_condnets.types import Array, Size
@@ -49,6 +49,8 @@ class InferenceStep(NamedTuple):
     """Enters the images' novelty levels in a tally."""
     tally: NoveltyTally | None = None
     """That of the image which the step belongs to, if its novelty is wanted."""
+    margins: Margins = NO_MARGINS
+    """In which the outputs are of no use."""
 
 
 Steps: TypeAlias = Generator[InferenceStep, None, None]
@@ -100,16 +102,17 @@ def _grouped(steps: Iterable[InferenceStep]) -> Iterator[list[InferenceStep]]:
 def _outputs(network: Network, group: list[InferenceStep]) -> Computed:
     """The output for each image of a group. Those of one shape share a batch: padding would change the prediction."""
     images = [image for step in group for image in step.images]
-    by_shape: dict[tuple[int, ...], list[int]] = {}
-    for i, image in enumerate(images):
-        by_shape.setdefault(image.shape, []).append(i)
+    by_shape: dict[tuple[tuple[int, ...], Margins], list[int]] = {}
+    for i, kind in enumerate((image.shape, step.margins) for step in group for image in step.images):
+        by_shape.setdefault(kind, []).append(i)
     outputs: dict[int, tuple[Array, ...]] = {}
     scored = getattr(network, "with_novelty", None) if any(step.tally for step in group) else None
-    for (height, width, _), alike in by_shape.items():
+    for ((height, width, _), margins), alike in by_shape.items():
         length = -(-BATCH_PIXELS // (height * width))
         for batch in (alike[start : start + length] for start in range(0, len(alike), length)):
             pixels = np.stack([images[i] for i in batch], dtype=np.float32)
-            found = scored(pixels) if scored else (network(pixels),)
+            given = [pixels, margins] if getattr(network, "trims", False) else [pixels]
+            found = scored(*given) if scored else (network(*given),)
             outputs.update(zip(batch, zip(*found, strict=True), strict=True))
     return [outputs[i] for i in range(len(images))]
 
@@ -269,7 +272,8 @@ class Predictor:
             joined = self.tiling.join(unflipped, maps, wanted)
             tally.add_map((joined if missing is None else np.where(missing, np.nan, joined))[..., 0], wanted, size)
 
-        return InferenceStep([np.flip(pixels[within(window, seen)], flip) for window, flip in cuts], finish, 0, enter)
+        images = [np.flip(pixels[within(window, seen)], flip) for window, flip in cuts]
+        return InferenceStep(images, finish, 0, enter, margins=self.tiling.margins(cuts, wanted))
 
     def steps(self, image: ImageLike, take: Callable[[Array], None]) -> Iterator[InferenceStep]:
         """The steps that hand `take` one image's output at working scale."""

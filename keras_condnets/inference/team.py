@@ -17,6 +17,7 @@ import numpy as np
 
 from keras_condnets.errors import InputError
 from keras_condnets.inference.network import KerasNetwork, Network
+from keras_condnets.inference.tiling import NO_MARGINS, Margins
 from keras_condnets.runtime import Workers
 from keras_condnets.storage import model_fingerprint
 from keras_condnets.types import Array
@@ -35,7 +36,7 @@ class Worker:
     """
 
     def __init__(self, local: KerasNetwork, address: str) -> None:
-        self.description, self.channels = local.description, local.channels
+        self.description, self.channels, self.trims = local.description, local.channels, local.trims
         self.absence: str | None = None
         self._local, self._address = local, address
         self._link: Connection | None = None
@@ -52,18 +53,19 @@ class Worker:
         if (reply := self._ask()) and str(reply[0]) != _identity(self._local):
             raise InputError(f"The worker at {self._address} has another model. Give all workers the same one.")
 
-    def __call__(self, images: Array) -> Array:
-        return reply[0] if (reply := self._ask(images)) else self._local(images)
+    def __call__(self, images: Array, margins: Margins = NO_MARGINS) -> Array:
+        return reply[0] if (reply := self._ask(images, margins)) else self._local(images, margins)
 
-    def with_novelty(self, images: Array) -> tuple[Array, Array]:
-        return (reply[0], reply[1]) if (reply := self._ask(images)) else self._local.with_novelty(images)
+    def with_novelty(self, images: Array, margins: Margins = NO_MARGINS) -> tuple[Array, Array]:
+        reply = self._ask(images, margins)
+        return (reply[0], reply[1]) if reply else self._local.with_novelty(images, margins)
 
     def close(self) -> None:
         if self._link:
             self._link.close()
         self._link = None
 
-    def _ask(self, *arrays: Array) -> list[Array] | None:
+    def _ask(self, *arrays: Array | Margins) -> list[Array] | None:
         if not self._link:
             return None
         try:
@@ -100,7 +102,7 @@ def serve(network: Network, workers: Workers) -> int:
     with closing(link), suppress(*BROKEN):
         while True:
             if request := _receive(link):
-                _send(link, *(local.with_novelty(request[0]) if local.scored else [local(request[0])]))
+                _send(link, *(local.with_novelty(*request) if local.scored else [local(*request)]))
                 count += len(request[0])
             else:
                 _send(link, _identity(local))

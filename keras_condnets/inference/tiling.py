@@ -17,6 +17,9 @@ from keras_condnets.types import Array, Size
 Span: TypeAlias = tuple[int, int]
 Flip: TypeAlias = tuple[int, ...]
 """The axes to reverse."""
+Margins: TypeAlias = tuple[Span, ...]
+"""For each axis of a cut, how many cells of the model's grid lie before and after the part that is kept."""
+NO_MARGINS: Margins = ((0, 0), (0, 0))
 
 MEMORY = 650 * 2**20
 """Bytes that the feature maps of one tile may take. TensorFlow itself takes about 1.2 GB."""
@@ -58,6 +61,10 @@ class Tiling(ABC):
             for spans in product(along(0, 0 in flip), along(1, 1 in flip))
         ]
 
+    def margins(self, cuts: Sequence[Cut], wanted: Window) -> Margins:
+        """Those that all of `cuts` have around `wanted`."""
+        return NO_MARGINS
+
     def join(self, cuts: Sequence[Cut], outputs: Sequence[Array], wanted: Window) -> Array:
         """The probabilities in `wanted`, from the model's output for each of `cuts`."""
         if (found := outputs[0].shape[:2]) != (expected := size_of(cuts[0].window)):
@@ -91,6 +98,14 @@ class Exact(Tiling):
     grid: int
     halo: int
 
+    def margins(self, cuts: Sequence[Cut], wanted: Window) -> Margins:
+        if len(cuts) > 1:
+            return NO_MARGINS
+        axes = zip(within(wanted, cuts[0].window), size_of(cuts[0].window), strict=True)
+        return tuple(
+            (kept.start // self.grid, (_round_up(side, self.grid) - kept.stop) // self.grid) for kept, side in axes
+        )
+
     def _spans(self, start: int, stop: int, length: int) -> list[Span]:
         first, last = (start - self.halo) // self.grid * self.grid, _round_up(stop + self.halo, self.grid)
         return [(max(0, first), min(length, last))]
@@ -121,8 +136,9 @@ def choose_tiling(description: Description, tile: int | None, flips: Sequence[Fl
         tile = uncut = _round_up(tile, description.grid)
     else:
         roomy, utmost = (int(math.sqrt(times * MEMORY / bytes_per_pixel)) - 2 * halo for times in (1, 2))
-        # A tile under two halos is mostly overlap, so it may take twice the memory. One over 16 gains little.
-        tile = min(max(roomy, min(2 * halo, utmost), BLOCK), max(1024, 16 * halo))
+        # Around a tile under eight halos lies more than half as much again, so it may take twice the memory.
+        # One over 16 gains little.
+        tile = min(max(roomy, min(8 * halo, utmost), BLOCK), max(1024, 16 * halo))
         tile = _round_up(tile // (BLOCK // 2) * (BLOCK // 2), description.grid)
         uncut = max(tile, min(roomy, 2 * tile)) + 2 * halo
     return Exact(tile, uncut, flips, description.grid, halo)

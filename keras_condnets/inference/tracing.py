@@ -10,10 +10,12 @@ import tensorflow as tf
 
 from keras_condnets.errors import InputError
 from keras_condnets.inference.novelty import CELL, WINDOW
+from keras_condnets.inference.tiling import NO_MARGINS, Margins
 from keras_condnets.layers import CropLike, PadToGrid
 from keras_condnets.models import describe
 from keras_condnets.models.folding import folded
 from keras_condnets.models.graph import all_layers, with_outputs
+from keras_condnets.models.trimming import trimmed
 from keras_condnets.runtime import stalls_on_one_image
 from keras_condnets.types import Array, Tensor
 
@@ -26,12 +28,16 @@ class Tracer:
 
     A dense model from elsewhere gets images padded to the size or grid that it needs.
 
+    Args:
+        trims: Whether the graphs also take the margins of a tile, in which they spare what work they can.
+
     Attributes:
-        spec: What the graphs take.
+        spec: Of the images that the graphs take.
     """
 
-    def __init__(self, model: keras.Model) -> None:
+    def __init__(self, model: keras.Model, trims: bool = False) -> None:
         self.model, self.description = model, describe(model)
+        self.trims = trims and self.description.halo is not None
         _, height, width, self.channels = model.inputs[0].shape
         if height != width:
             raise InputError(f"Expected a model whose input is square or of any size. Received: {height} x {width}")
@@ -53,23 +59,27 @@ class Tracer:
         The features are the channel means of these layers: `(batch, features)` over the image or, for a dense model,
         `(batch, rows, columns, features)` over the `WINDOW` around each `CELL`.
         """
-        model, crop = folded(with_outputs(self.model, layers) if layers else self.model), CropLike(dtype="float32")
+        model, crop = with_outputs(self.model, layers) if layers else self.model, CropLike(dtype="float32")
+        sparing = trimmed(model, CELL, WINDOW) if self.trims else None
+        model = folded(sparing or model)
 
-        def run(images: Tensor) -> Any:
+        def run(images: Tensor, margins: Tensor | None = None) -> Any:
             if ends := self.description.input_range:
                 images = images * ((ends[1] - ends[0]) / 255) + ends[0]
-            outputs = model(self._pad(images) if self._pads else images, training=False)
+            padded = self._pad(images) if self._pads else images
+            outputs = model([padded, margins], training=False)[0] if sparing else model(padded, training=False)
             features = self._pooled([outputs[1][name] for name in layers], images) if layers else None
             outputs = tf.cast(outputs[0] if layers else outputs, "float32")
             return give(crop([outputs, images]) if self._pads else outputs, features)
 
-        return tf.function(run, autograph=False).get_concrete_function(self.spec)
+        specs = [self.spec, tf.TensorSpec((2, 2), "int32")][: 1 + self.trims]
+        return tf.function(run, autograph=False).get_concrete_function(*specs)
 
-    def run(self, graph: Any, images: Array) -> Any:
-        """The arrays that a graph gives for a batch."""
+    def run(self, graph: Any, images: Array, margins: Margins | Array = NO_MARGINS) -> Any:
+        """The arrays that a graph gives for a batch. In the `margins` they may be wrong."""
         copies = 2 if len(images) == 1 and stalls_on_one_image() else 1
         try:
-            outputs = graph(tf.concat([images] * copies, axis=0))
+            outputs = graph(tf.concat([images] * copies, axis=0), *[tf.constant(margins, "int32")] * self.trims)
         except tf.errors.InvalidArgumentError as error:
             height, width = images.shape[1:3]
             raise InputError(f"{self.model.name} cannot take an image of {width} x {height} pixels.") from error

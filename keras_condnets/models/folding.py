@@ -5,7 +5,7 @@ from typing import Any
 import keras
 from keras import layers, ops
 
-from keras_condnets.models.graph import all_layers, graph_of, is_graph
+from keras_condnets.models.graph import all_layers, graph_of, is_graph, is_stock
 from keras_condnets.types import Shape, Tensor
 
 
@@ -14,8 +14,7 @@ def folded(model: keras.Model) -> keras.Model:
 
     The kernels are scaled on every call, which costs little, so it follows the weights as they change.
     """
-    is_stock = is_graph(model) and type(model).__module__.startswith("keras.")  # A subclass may have its own `call`.
-    if not is_stock or not any(map(_is_plain_normalization, all_layers(model))):
+    if not is_stock(model) or not any(map(_is_plain_normalization, all_layers(model))):
         return model
     convolved: dict[int, tuple[layers.Conv2D, Tensor, Tensor]] = {}
 

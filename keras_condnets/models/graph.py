@@ -101,6 +101,11 @@ def is_graph(layer: object) -> bool:
     return isinstance(layer, keras.Model) and bool(getattr(layer, "inputs", None))
 
 
+def is_stock(model: object) -> bool:
+    """Whether its wiring is all that it computes. A subclass of a functional model may have a `call` of its own."""
+    return is_graph(model) and type(model).__module__.startswith("keras.")
+
+
 def graph_of(model: keras.Model) -> keras.Model:
     """An uncompiled functional model over the same layers."""
     if isinstance(model, keras.Sequential):

@@ -1,7 +1,7 @@
 """A model's receptive field, which decides where tiles may start and how much they must overlap."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -46,22 +46,26 @@ class ReceptiveField:
     statistics: tuple[float, float] | None = None
 
     def halo(self, with_statistics: bool = True) -> float:
-        """How far beyond a tile that lies on the grid the map's values inside it depend on the image.
+        """How far beyond a tile that lies on the grid the map's values inside it depend on the image."""
+        return max(extent for field, extent in extents({self: 0}, with_statistics).items() if not field.sources)
 
-        The margin that each layer needs is passed back to its sources, in whole values of each. That is tighter than a
-        sum of radii, which must allow for a tile that begins in the middle of every coarse value.
-        """
-        margins, widest = {self: np.zeros(2)}, 0.0
-        while margins:
-            field = max(margins, key=lambda field: field.depth)
-            margin = margins.pop(field)
-            if with_statistics and field.statistics:
-                margin = _round_up(margin, field.statistics[0]) + field.statistics[1]
-            for source in field.sources:
-                margins[source] = np.maximum(margins.get(source, 0), _round_up(margin + field.reach, source.stride))
-            if not field.sources:
-                widest = max(widest, *margin)
-        return float(widest)
+
+def extents(wanted: Mapping[ReceptiveField, float], with_statistics: bool = True) -> dict[ReceptiveField, float]:
+    """How far beyond a tile each map must read its sources, for some maps to be right within so many pixels of it.
+
+    The margin that each layer needs is passed back to its sources, in whole values of each. That is tighter than a
+    sum of radii, which must allow for a tile that begins in the middle of every coarse value.
+    """
+    margins, found = {field: np.full(2, float(margin)) for field, margin in wanted.items()}, {}
+    while margins:
+        field = max(margins, key=lambda field: field.depth)
+        margin = margins.pop(field)
+        if with_statistics and field.statistics:
+            margin = _round_up(margin, field.statistics[0]) + field.statistics[1]
+        found[field] = float(max(*margin, *(margin + field.reach)))
+        for source in field.sources:
+            margins[source] = np.maximum(margins.get(source, 0), _round_up(margin + field.reach, source.stride))
+    return found
 
 
 class Call(NamedTuple):

@@ -62,7 +62,7 @@ def test_one_sigmoid_gives_a_mask_once_it_has_two_classes(tmp_path):
 
 @pytest.mark.parametrize(("avx512", "onednn", "sent"), [(False, True, 2), (True, True, 1), (False, False, 1)])
 def test_a_lone_image_is_doubled_only_where_that_is_faster_and_keeps_its_answer(monkeypatch, avx512, onednn, sent):
-    monkeypatch.setattr(runtime, "_cpu_has", {"AVX2": True, "AVX512F": avx512}.get)
+    monkeypatch.setattr(runtime, "_cpu_has", {"SSE2": True, "AVX512F": avx512}.get)
     monkeypatch.setattr(runtime, "_private", lambda *_: lambda: onednn)
     model, image = stock(layers.Conv2D(2, 3, padding="same"), layers.Softmax()), blobs(9, 9)[None].astype("float32")
     network = KerasNetwork(model)

@@ -63,7 +63,7 @@ def worker(monkeypatch):
 
 
 class Failing(KerasNetwork):
-    def __call__(self, images):
+    def __call__(self, *request):
         raise MemoryError
 
 

@@ -48,12 +48,13 @@ def aerial() -> Rows:
             read(ROOT / "aerial" / one.image),
             label(read(ROOT / "aerial" / one.mask, "L") > 0, connectivity=1),
         )
-        place = {"domain": one.city, "group": f"{one.city} {Path(one.image).stem}", "pixel_size": one.metres_per_pixel}
-        yield row(Path(one.image).stem, image, numbers, **place, split="test" if one.city in UNSEEN else "")
+        name, part = Path(one.image).stem, {"domain": "six places", "split": "test"}
+        part = part if one.city in UNSEEN else {"domain": one.city, "split": ""}
+        yield row(name, image, numbers, **part, group=name, pixel_size=one.metres_per_pixel)
 
 
 def accra() -> Rows:
-    """Blocks of 2 x 2 tiles, from 5 cm to 30. Buildings are told apart first, while the gaps between them still show."""
+    """Blocks of 2 x 2 tiles, from 5 cm to 30. Buildings are told apart first, while their gaps still show."""
     for x, y in product(range(0, 40 * 1024, 2048), repeat=2):
         stems = [[ROOT / f"accra/d41d81_{x + i}_{y + j}" for i in (0, 1024)] for j in (0, 1024)]
         if all(Path(f"{stem}_i.jpg").exists() for line in stems for stem in line):
@@ -69,13 +70,14 @@ def accra() -> Rows:
 
 
 def dubai() -> Rows:
-    """Squares of 256 px, of which every fourth is kept. Its masks merge rows of houses, so they are no instances."""
+    """A few squares of each scene, since its masks are coarse and merge rows of houses."""
     for path in sorted(ROOT.glob("dubai/*/images/*.jpg")):
         image, mask = read(path), (read(path.parents[1] / f"masks/{path.stem}.png") == DUBAI_BUILDING).all(axis=-1)
         scene = f"dubai_{path.parents[1].name[-1]}_{path.stem[-1]}"
-        for y, x in product(*(range(0, side - 255, 512) for side in mask.shape)):
+        for y, x in product(*(range(0, side - 255, 1024) for side in mask.shape)):
             part, place = np.s_[y : y + 256, x : x + 256], {"domain": "dubai", "group": scene}
-            yield row(f"{scene}_{x}_{y}", image[part], label(mask[part]), **place, pixel_size=DUBAI_PIXEL, split="")
+            if 0.02 < mask[part].mean() < 0.5:
+                yield row(f"{scene}_{x}_{y}", image[part], label(mask[part]), **place, pixel_size=DUBAI_PIXEL, split="")
 
 
 def xbd() -> Rows:
