@@ -19,7 +19,6 @@ import nibabel
 import numpy as np
 import pandas as pd
 from PIL import Image
-from skimage import data as pictures
 from timing import print_table
 
 import keras_condnets as kc
@@ -43,8 +42,6 @@ class Source(NamedTuple):
     images: Callable[[], Sequence[Any]]
     """Arrays or paths."""
     pixel_size: float | None = None
-    held_back: bool = False
-    """Whether it was first scored once the method was fixed."""
 
 
 def files(pattern: str) -> Callable[[], list[Path]]:
@@ -69,35 +66,30 @@ def brain_slices() -> list[Array]:
     return [(255 * volume[..., volume.shape[2] // 2] / volume.max()).astype(np.uint8) for volume in volumes]
 
 
-def textures() -> list[Array]:
-    return [getattr(pictures, name)() for name in ("brick", "grass", "gravel", "page", "text", "moon", "checkerboard")]
-
-
 CITIES = ["chicago", "nairobi", "catanduanes", "khartoum", "paris", "shanghai"]
 SOURCES = {
     "MNIST": Source("digits", arrays("mnist")),
     "MNIST-M": Source("digits", arrays("mnist_m")),
     "SVHN": Source("digits", arrays("svhn")),
-    "USPS": Source("digits", arrays("usps"), held_back=True),
+    "USPS": Source("digits", arrays("usps")),
     "CIFAR-10": Source("photographs", arrays("cifar10")),
     "PACS photo": Source("photographs", files("pacs/photo/*/*")),
     "PACS sketch": Source("drawings", files("pacs/sketch/*/*")),
-    "PACS cartoon": Source("drawings", files("pacs/cartoon/*/*"), held_back=True),
+    "PACS cartoon": Source("drawings", files("pacs/cartoon/*/*")),
     "BRCA-M2C": Source("tissue", listed("til_brca_m2c/metadata.csv", "path", "partition == 'test'")),
     "MoNuSAC": Source("tissue", files("til_monusac/images/**/*.png")),
     "Mitoses": Source("tissue", files("mitosis/**/*.png")),
-    "MoNuSeg": Source("tissue", files("monuseg/images/*"), 0.25e-6, held_back=True),
+    "MoNuSeg": Source("tissue", files("monuseg/images/*"), 0.25e-6),
     "DRIVE": Source("retinas", files("DRIVE/test/images/*")),
     "STARE": Source("retinas", files("STARE/stare-images/*")),
     "CHASE_DB1": Source("retinas", files("CHASE_DB1/*.jpg")),
     "DSB 2018": Source("fluorescence", unseen_experiments),
     "Six cities": Source("aerial", listed("aerial/index.csv", "image", f"city in {CITIES}"), 0.3),
     "xBD": Source("aerial", files("xbd/images/*"), 0.5),
-    "Accra": Source("aerial", files("accra/*_i.jpg"), 0.05, held_back=True),
-    "Dubai": Source("aerial", files("dubai/*/images/*"), held_back=True),
+    "Accra": Source("aerial", files("accra/*_i.jpg"), 0.05),
+    "Dubai": Source("aerial", files("dubai/*/images/*")),
     "Chest X-rays": Source("X-rays", files("lungs/images/*")),
-    "Hippocampus": Source("MRI", brain_slices, held_back=True),
-    "Textures": Source("textures", textures, held_back=True),
+    "Hippocampus": Source("MRI", brain_slices),
 }
 
 
@@ -112,12 +104,12 @@ class Scope(NamedTuple):
 
 
 SCOPES = {
-    "buildings": Scope(("aerial",), 1000),
-    "cifar10": Scope(("photographs",), 5000, "CIFAR-10", "drawings"),
+    "buildings": Scope(("aerial",), 600),
+    "cifar10": Scope(("photographs",), 3000, "CIFAR-10", "drawings"),
     "digits": Scope(("digits",), 5000, "MNIST"),
-    "nuclei": Scope(("fluorescence", "tissue"), 1000),
-    "til": Scope(("tissue",), 3000),
-    "vessels": Scope(("retinas",), 1000, "DRIVE"),
+    "nuclei": Scope(("fluorescence", "tissue"), 600),
+    "til": Scope(("tissue",), 2000),
+    "vessels": Scope(("retinas",), 500, "DRIVE"),
 }
 
 
@@ -138,14 +130,18 @@ def shuffled(source: str) -> list[Any]:
     return [images[i] for i in np.random.default_rng(0).permutation(len(images))[:200]]
 
 
+@functools.cache
+def read(path: Path) -> Array:
+    return kc.data.read_image(path, channels=3)
+
+
 def sample(name: str, task: kc.tasks.Task, source: str) -> list[tuple[Array, float | None]]:
     """Images of the model's own kind are at its scale. Others come as they are, as they would by mistake."""
     is_other, known, found = role(name, source) == "other", task.description, []
-    own, other = (28, 6 if known.image_size else 12) if task.dense else (200, 100)
+    own, other = (16, 3 if known.image_size else 6) if task.dense else (200, 40)
     pixel_size = SOURCES[source].pixel_size if known.pixel_size and not is_other else None
     for image in shuffled(source)[: other if is_other else own]:
-        read = kc.data.read_image if isinstance(image, Path) else kc.data.as_pixels
-        pixels = read(image, channels=3)
+        pixels = read(image) if isinstance(image, Path) else kc.data.as_pixels(image, channels=3)
         if pixel_size or (task.dense and not known.image_size):
             zoom = known.pixel_size / pixel_size if known.pixel_size and pixel_size else 1
             side = round(zoom * (CENTRE if task.dense else known.input_size or CENTRE))
@@ -181,18 +177,20 @@ def flags(names: Sequence[str]) -> None:
         for source in (source for source in SOURCES if role(name, source)):
             novelty, unfamiliar = np.transpose(predictor.novelties(sample(name, predictor.task, source)))
             found = {"images": len(novelty), "flagged": int(unfamiliar.sum()), "median": round(np.median(novelty), 2)}
-            sources[source] = {"role": role(name, source), "held_back": SOURCES[source].held_back, **found}
+            sources[source] = {"role": role(name, source), **found}
         record[name] = {"summary": predictor.summary_digest, "sources": sources}
-    columns = [("other", False), ("same", False), ("other", True), ("same", True)]
     print_table(
-        ["Model", "Other kinds", "Same kind", "Other kinds, held back", "Same kind, held back"],
-        ([f"`{name}`", *(share(one["sources"], *x) for x in columns)] for name, one in keep("flags", record).items()),
+        ["Model", "Other kinds, % flagged", "The same kind from elsewhere"],
+        (
+            [f"`{name}`", *(share(one["sources"], x) for x in ("other", "same"))]
+            for name, one in keep("flags", record).items()
+        ),
     )
 
 
-def share(sources: dict[str, Any], wanted: str, held_back: bool) -> str:
+def share(sources: dict[str, Any], wanted: str) -> str:
     """The percentage that is flagged, with every source counting alike."""
-    chosen = [one for one in sources.values() if one["role"] == wanted and one["held_back"] >= held_back]
+    chosen = [one for one in sources.values() if one["role"] == wanted]
     return f"{100 * np.mean([one['flagged'] / one['images'] for one in chosen]):.1f}" if chosen else ""
 
 

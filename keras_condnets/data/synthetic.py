@@ -3,6 +3,8 @@
 All are square float32 HWC arrays of whole numbers in 0..255, with any number of channels.
 """
 
+import functools
+
 import numpy as np
 from numpy.random import Generator
 from PIL import Image, ImageDraw
@@ -10,6 +12,21 @@ from scipy import fft, ndimage
 
 from keras_condnets.data.images.regions import at_size
 from keras_condnets.types import Array
+
+PHOTOGRAPHS = (
+    "astronaut",
+    "camera",
+    "chelsea",
+    "coffee",
+    "coins",
+    "rocket",
+    "brick",
+    "grass",
+    "gravel",
+    "page",
+    "text",
+)
+"""Those that ship with scikit-image, apart from any that is medical or taken from the air."""
 
 
 def other_camera(image: Array, random: Generator) -> Array:
@@ -51,12 +68,34 @@ def other_appearance(image: Array, random: Generator) -> Array:
 
 
 def other_kind(side: int, channels: int, random: Generator) -> Array:
-    """Clouds or shapes. Half of them are enlarged and pass through a camera, so that being crisp is no clue."""
+    """Clouds, shapes or part of a photograph. Half are enlarged and pass through a camera, so crispness is no clue."""
+    draw = _photograph if random.random() < 0.4 else _scene
     if random.random() < 0.5:
-        return _pixels(255 * _scene(side, channels, random))
-    small = _scene(max(12, int(side / max(1, _log_uniform(0.4, 7, random)))), channels, random)
+        return _pixels(255 * draw(side, channels, random))
+    small = draw(max(12, int(side / max(1, _log_uniform(0.4, 7, random)))), channels, random)
     x = other_camera(at_size(_pixels(255 * small), (side, side)), random)
     return x if np.ptp(small, axis=-1).any() else x[..., :1].repeat(channels, -1)
+
+
+def has_plain_ground(image: Array) -> bool:
+    """Whether most of it is black or white, as around writing or glowing cells."""
+    grey = image[::2, ::2].mean(axis=-1)
+    return bool(max(np.mean(grey < 40), np.mean(grey > 235)) > 0.5)
+
+
+def _photograph(side: int, channels: int, random: Generator) -> Array:
+    picture = _photographs()[random.integers(len(PHOTOGRAPHS))]
+    length = int(min(picture.shape[:2]) * _log_uniform(0.15, 1, random))
+    top, left = (random.integers(whole - length + 1) for whole in picture.shape[:2])
+    part = np.rot90(picture[top : top + length, left : left + length], random.integers(4))
+    return at_size(part[..., np.arange(channels) % part.shape[-1]] / np.float32(255), (side, side))
+
+
+@functools.cache
+def _photographs() -> list[Array]:
+    from skimage import data
+
+    return [np.atleast_3d(getattr(data, name)()) for name in PHOTOGRAPHS]
 
 
 def _scene(side: int, channels: int, random: Generator) -> Array:

@@ -195,6 +195,9 @@ def _summarize(tracer: Tracer, pieces: list[tuple[int, Array]], side: int, count
     layers = feature_layers(tracer.model)
     graph = tracer.trace(lambda _, features: features, layers)
     kinds, taken = np.resize(KINDS, count), np.arange(count) // len(KINDS) % len(pieces)
+    # The ground behind an object is no part of its kind. A scene that is inverted or cluttered is another scene.
+    if np.mean([synthetic.has_plain_ground(piece) for _, piece in pieces]) < 0.5:
+        kinds[kinds == APPEARANCE] = CAMERA
     batches = []
     for batch in np.array_split(np.arange(count), -(-count * side**2 // BATCH_PIXELS)):
         if len(batch):

@@ -195,8 +195,8 @@ class MapTeacher(Teacher):
 
     tile, batch_size, learning_rate, rounds = 2, 8, 1.5e-4, 3
     renews, cost, work, checked = False, 3.2, 0.4, 96
-    # What such a model learns is to miss less, which leaves its score against the views about as it was.
-    steady, most_unsteadiness = 0.92, 1.3
+    # The original is one of the views that it is scored against, so any learning lowers that score somewhat.
+    steady, most_unsteadiness = 0.92, 2
     VIEWS = (((), 1, 1), ((1, 2), 1, 3), ((2,), 0.75, 1), ((1,), 0.75, 8))
     """The axes to flip, the zoom, and the most by which the contrast is raised."""
 
