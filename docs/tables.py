@@ -50,10 +50,11 @@ DEFAULT = """## The default
 What [`train`](training.md#the-default) gives when it is told only the data, the split and the pixel size. The recipes
 are in [`tuning/default`](../tuning/default), and each run's card in its `results` folder."""
 DEFAULT_METHOD = """\
-- Each figure is from one run with one seed, and one variant of the default was scored on the tests. The backbone was
-  chosen knowing how prototypes scored on these same tests, so expect somewhat less on your data.
-- The recipes without a row have not been run, and nor has a stock baseline such as a ResNet-50 fine-tuned for as long.
-- Minutes are wall-clock for training and validation, on two cores without AVX-512, which other jobs shared at times.
+- Each figure is from one run with one seed. Three variants of the default were scored on the mitoses, and one on each other
+  test. The lymphocytes and sketches were run with weaker colour changes than today's default has (0.4 for 0.6). The backbone
+  was chosen knowing how prototypes scored on these same tests, so expect somewhat less on your data.
+- The recipes without a row have not been run, and nor has the stock ResNet-50 of `tuning/default/baseline.py`.
+- Minutes are wall-clock for training and validation in float32, on two cores that other jobs shared at times.
 - Published: the best of Banerjee et al. (2025) on each set of mitoses, and a U-Net of `bob.ip.binseg` on vessels."""
 ZOO = """## The zoo
 
@@ -61,8 +62,8 @@ Each figure is from one run with one seed. A twin is the same recipe without the
 machine that other jobs shared."""
 PAPERS = """# The papers' tables, run again
 
-Figures are percentages. Each cell has our mean and standard deviation over three seeds, and then the paper's figure in brackets. Schedules are
-much shorter than the papers', and each table says what else differs. The verdicts are those of
+Figures are percentages. Each cell has our mean and standard deviation over three seeds, and then the paper's figure in
+brackets. Schedules are much shorter than the papers', and each table says what else differs. The verdicts are those of
 [`compare`](compare.md#the-verdict). To run a study again:
 
 ```sh
