@@ -1,10 +1,11 @@
-# Each target installs what it needs at the versions in locks/, with nothing but Python 3.11 to 3.14 and make.
-PYTHON ?= python3
+# Each target installs what it needs at the versions in locks/, with nothing but Python 3.14 and make.
+VERSION := $(shell cat .python-version)
+PYTHON ?= python$(VERSION)
 BIN := .venv/bin
 LOCK := locks/main.txt
 INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode
 LOCKED := $(INSTALL) --constraints $(LOCK) --build-constraints $(LOCK)
-COMPILE := $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --custom-compile-command "make lock"
+COMPILE := $(BIN)/uv pip compile --quiet --universal --custom-compile-command "make lock"
 
 .PHONY: demo test test-slow test-jax lint oracle wheel lock
 
@@ -38,8 +39,8 @@ wheel: | $(BIN)/uv
 
 # Keeps every version that still fits. ARGS=--upgrade takes the newest ones.
 lock: | $(BIN)/uv
-	$(COMPILE) $(ARGS) --all-extras setup.cfg locks/tools.in --overrides locks/overrides.in --output-file $(LOCK)
-	$(COMPILE) $(ARGS) locks/tf215.in --output-file locks/tf215.txt
+	$(COMPILE) $(ARGS) --python-version $(VERSION) --all-extras setup.cfg locks/tools.in --output-file $(LOCK)
+	$(COMPILE) $(ARGS) --python-version 3.11 locks/tf215.in --output-file locks/tf215.txt
 
 $(BIN)/uv:
 	$(PYTHON) -m venv .venv

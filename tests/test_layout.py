@@ -90,5 +90,5 @@ def test_the_lock_is_in_step_with_its_requirements(lock):
     assert not re.search(r"://|^-|\s/", text, re.MULTILINE), "a lock names no host and no absolute path"
 
 
-def test_ci_runs_the_demo_on_the_oldest_and_the_newest_python():
-    assert re.findall(r"^\.ci/demo (\S+)", (ROOT / ".ci/run").read_text(), re.MULTILINE) == [PYTHONS[0], PYTHONS[-1]]
+def test_the_package_needs_the_python_that_make_uses():
+    assert (ROOT / ".python-version").read_text().split() == PYTHONS

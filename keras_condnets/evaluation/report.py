@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from typing_extensions import TypedDict
+from typing import TypedDict
 
 from keras_condnets.evaluation.scoring import FEWEST_UNITS, Interval
 from keras_condnets.inference.novelty import UNFAMILIAR

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any, NotRequired, TypeAlias
 
-from typing_extensions import TypedDict
+from typing import TypedDict
 
 from keras_condnets.errors import InputError
 from keras_condnets.layers.described import SEEN
