@@ -4,14 +4,14 @@ import statistics
 import sys
 import time
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from typing import TypeVar
 
-Name = TypeVar("Name", bound=Hashable)
 Rows = Iterator[list[object]]
 """A header, and then the rows of a table."""
 
 
-def milliseconds(runs: Mapping[Name, Callable[[], object]], rounds: int = 7, turn: float = 0.05) -> dict[Name, float]:
+def milliseconds[Name: Hashable](
+    runs: Mapping[Name, Callable[[], object]], rounds: int = 7, turn: float = 0.05
+) -> dict[Name, float]:
     """The median time of one call of each function, which must return only when its work is done.
 
     The functions take turns for `rounds` rounds, after two calls each that pay for tracing and compiling. A turn

@@ -50,9 +50,9 @@ DEFAULT = """## The default
 What [`train`](training.md#the-default) gives when it is told only the data, the split and the pixel size. The recipes
 are in [`tuning/default`](../tuning/default), and each run's card in its `results` folder."""
 DEFAULT_METHOD = """\
-- Each figure is from one run with one seed. Three variants of the default were scored on the mitoses, and one on each other
-  test. The lymphocytes and sketches were run with weaker colour changes than today's default has (0.4 for 0.6). The backbone
-  was chosen knowing how prototypes scored on these same tests, so expect somewhat less on your data.
+- Each figure is from one run with one seed. Three variants of the default were scored on the mitoses, and one on each
+  other test. The lymphocytes and sketches were run with weaker colour changes than the default has (0.4 for 0.6). The
+  backbone was chosen knowing how prototypes scored on these same tests, so expect somewhat less on your data.
 - The recipes without a row have not been run, and nor has the stock ResNet-50 of `tuning/default/baseline.py`.
 - Minutes are wall-clock for training and validation in float32, on two cores that other jobs shared at times.
 - Published: the best of Banerjee et al. (2025) on each set of mitoses, and a U-Net of `bob.ip.binseg` on vessels."""

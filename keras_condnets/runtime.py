@@ -16,19 +16,16 @@ from contextlib import contextmanager
 from importlib import import_module
 from operator import attrgetter
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from keras_condnets.errors import InputError
-
-T = TypeVar("T")
-U = TypeVar("U")
 
 
 def _private(module: str, name: str, fallback: Any) -> Any:
     """A name that any release of its library may move, or `fallback` if that has happened."""
     try:
         return attrgetter(name)(import_module(module))
-    except (ImportError, AttributeError):
+    except ImportError, AttributeError:
         return fallback
 
 
@@ -85,7 +82,7 @@ def configured_workers() -> Workers | None:
         ) from error
 
 
-def prefetch(items: Generator[T, None, None], depth: int = 2) -> Generator[T, None, None]:
+def prefetch[T](items: Generator[T], depth: int = 2) -> Generator[T]:
     """`items`, made in a thread of their own. It also closes them, since GDAL's files belong to one thread."""
     with ThreadPoolExecutor(1) as thread:
         waiting = deque(thread.submit(next, items, None) for _ in range(depth))
@@ -99,7 +96,7 @@ def prefetch(items: Generator[T, None, None], depth: int = 2) -> Generator[T, No
             thread.submit(items.close).result()
 
 
-def mapped(function: Callable[[T], U], items: Iterable[T], threads: int) -> Generator[U, None, None]:
+def mapped[T, U](function: Callable[[T], U], items: Iterable[T], threads: int) -> Generator[U]:
     """`map` in threads, in order. Unlike an executor's, it takes only as many items as keep the threads busy."""
     pool, waiting = ThreadPoolExecutor(threads), deque[Future[U]]()
     try:

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
-from typing import Any, TypeAlias, TypeVar
+from typing import Any
 
 import filelock
 import numpy as np
@@ -21,8 +21,7 @@ import pydantic
 from keras_condnets.errors import InputError, naming, require_shallow
 from keras_condnets.types import Array
 
-T = TypeVar("T")
-Identity: TypeAlias = Mapping[str, Any]
+type Identity = Mapping[str, Any]
 """All that decides a job's results, as JSON values under names that a message can show."""
 IDENTITY, SCRATCH = "identity.json", ".partial-"
 FIRST_FIELDS = 12
@@ -38,7 +37,7 @@ def writing(target: Path) -> Iterator[None]:
     """Name `target` in the error of a failed write, which names no file or only a hidden draft."""
     try:
         yield
-    except (WriteError, FileNotFoundError):
+    except WriteError, FileNotFoundError:
         raise
     except OSError as error:
         failure = WriteError(f"Cannot write {target}: {str(error.strerror or error).rstrip('.')}.")
@@ -91,7 +90,7 @@ def check_format(found: object, origin: object, newest: int = 1) -> None:
         raise InputError(f"{origin} has format {found}, and this release reads {newest}. Upgrade keras-condnets.")
 
 
-def parse_record(text: bytes, kind: type[T], origin: object, newest: int = 1) -> T:
+def parse_record[T](text: bytes, kind: type[T], origin: object, newest: int = 1) -> T:
     """A JSON object with a `format` key, checked against `kind`: a dataclass, a `TypedDict` or `dict`."""
     try:
         content = json.loads(text)
@@ -109,7 +108,7 @@ def parse_record(text: bytes, kind: type[T], origin: object, newest: int = 1) ->
     return record
 
 
-def read_record(path: Path, kind: type[T], newest: int = 1) -> T:
+def read_record[T](path: Path, kind: type[T], newest: int = 1) -> T:
     with naming(path):
         text = path.read_bytes()
     return parse_record(text, kind, path, newest)

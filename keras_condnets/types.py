@@ -1,17 +1,17 @@
 """The type aliases that every folder uses."""
 
 import os
-from typing import Any, TypeAlias
+from typing import Any
 
 from numpy.typing import NDArray
 
-Tensor: TypeAlias = Any
+type Tensor = Any
 """A tensor of the active backend, or a symbolic Keras one. Images and feature maps are channels-last."""
 
-Shape: TypeAlias = tuple[int | None, ...]
+type Shape = tuple[int | None, ...]
 
 
-Array: TypeAlias = NDArray[Any]
-Size: TypeAlias = tuple[int, int]
+type Array = NDArray[Any]
+type Size = tuple[int, int]
 """Height and width."""
-PathLike: TypeAlias = str | os.PathLike[str]
+type PathLike = str | os.PathLike[str]

@@ -1,7 +1,6 @@
 """The demo's data and pictures: scikit-learn's digits, and scikit-image's retina (Mikael Häggström, CC0)."""
 
 from pathlib import Path
-from typing import TypeAlias
 
 import keras
 import numpy as np
@@ -14,7 +13,7 @@ import keras_condnets as kc
 from keras_condnets.storage import staged
 from keras_condnets.types import Array
 
-Digits: TypeAlias = tuple[Array, Array]
+type Digits = tuple[Array, Array]
 SIDE, FOR_TRAINING, SHOWN = 28, 1200, 8
 HARDEST, UNLABELLED = "on a photograph", 600
 

@@ -47,7 +47,7 @@ def evaluate(
     say(f"Wrote {out / 'report.html'} and {out / 'report.json'}.")
 
 
-def _print(report: "Report") -> None:
+def _print(report: Report) -> None:
     from keras_condnets.evaluation.report import notes, percent, span, words
 
     metric, domains = report["metric"], report["domains"]
@@ -56,7 +56,7 @@ def _print(report: "Report") -> None:
     # In a narrow terminal, the rest is left to the files.
     others = others[: max(0, (console.width - 54) // 11 - len(novel))]
 
-    def cells(summary: "Summary") -> list[str]:
+    def cells(summary: Summary) -> list[str]:
         scores, interval = summary["scores"], span(summary["intervals"][metric]) or "-"
         row = [f"{summary['examples']:,}", percent(scores[metric]), interval, *(percent(scores[x], x) for x in others)]
         if novelty := summary["novelty"]:

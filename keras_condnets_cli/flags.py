@@ -2,45 +2,43 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any, TypeAlias
+from typing import Annotated, Any
 
 import typer
 
-Model: TypeAlias = Annotated[str, typer.Argument(metavar="MODEL", help="A zoo name, a run folder or a .keras file.")]
-Inputs: TypeAlias = Annotated[
-    list[str], typer.Argument(metavar="INPUT...", help="Image files, folders or glob patterns.")
-]
-PixelSize: TypeAlias = Annotated[
+Model = Annotated[str, typer.Argument(metavar="MODEL", help="A zoo name, a run folder or a .keras file.")]
+Inputs = Annotated[list[str], typer.Argument(metavar="INPUT...", help="Image files, folders or glob patterns.")]
+PixelSize = Annotated[
     str | None, typer.Option(metavar="SIZE", help="As in 0.3 (metres), 30cm, 0.5um or 40x. Overrides the files'.")
 ]
-Bands: TypeAlias = Annotated[str | None, typer.Option(metavar="4,3,2", help="The bands to use, counted from 1.")]
-ValueRange: TypeAlias = Annotated[
+Bands = Annotated[str | None, typer.Option(metavar="4,3,2", help="The bands to use, counted from 1.")]
+ValueRange = Annotated[
     str | None, typer.Option(metavar="BLACK,WHITE", help="The values that stand for black and white.")
 ]
-Out: TypeAlias = Annotated[Path, typer.Option("--out", metavar="DIR", help="The folder to write.")]
-Overwrite: TypeAlias = Annotated[bool, typer.Option("--overwrite", help="Replace earlier results.")]
-From: TypeAlias = Annotated[
+Out = Annotated[Path, typer.Option("--out", metavar="DIR", help="The folder to write.")]
+Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace earlier results.")]
+From = Annotated[
     str | None, typer.Option("--from", metavar="MODEL", help="A trained model, or an architecture such as unet.")
 ]
-Epochs: TypeAlias = Annotated[int | None, typer.Option("--epochs", min=1, help="Passes over the training data.")]
-Metadata: TypeAlias = Annotated[
+Epochs = Annotated[int | None, typer.Option("--epochs", min=1, help="Passes over the training data.")]
+Metadata = Annotated[
     list[str] | None, typer.Option("--metadata", metavar="COLUMN", help="A column to condition on. May be repeated.")
 ]
-HoldOut: TypeAlias = Annotated[
+HoldOut = Annotated[
     list[str] | None, typer.Option("--hold-out", metavar="DOMAIN", help="A domain to test on only. May be repeated.")
 ]
-Columns: TypeAlias = Annotated[
+Columns = Annotated[
     list[str] | None,
     typer.Option("--column", metavar="ROLE=NAME", help="Which manifest column has a role, as in image=path."),
 ]
-Task: TypeAlias = Annotated[
+Task = Annotated[
     str | None,
     typer.Option("--task", metavar="NAME", help="Where the data leaves it open: instances, regression or multilabel."),
 ]
-DropLeaks: TypeAlias = Annotated[
+DropLeaks = Annotated[
     bool, typer.Option("--drop-leaks", help="Leave out training rows whose group is also in another split.")
 ]
-Changes: TypeAlias = Annotated[
+Changes = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=VALUE", help="Set any key of the recipe, as in model.neighborhood=5."),
 ]

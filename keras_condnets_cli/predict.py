@@ -92,7 +92,7 @@ def predict(
     _summarize(results, out)
 
 
-def _summarize(results: Sequence["Prediction"], out: Path) -> None:
+def _summarize(results: Sequence[Prediction], out: Path) -> None:
     from keras_condnets.evaluation.report import counted
 
     results = list(dict.fromkeys(results))
@@ -115,7 +115,7 @@ def _summarize(results: Sequence["Prediction"], out: Path) -> None:
         _summarize_novelty(scored, out)
 
 
-def _summarize_novelty(results: Sequence["Prediction"], out: Path) -> None:
+def _summarize_novelty(results: Sequence[Prediction], out: Path) -> None:
     from keras_condnets.evaluation.report import counted
     from keras_condnets.inference.novelty import UNFAMILIAR
 

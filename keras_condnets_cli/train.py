@@ -42,7 +42,9 @@ def train(
         card = kc.train(source, out, changes=wanted, overwrite=overwrite, mirrored=mirrored).card
     parts = {"validation": card["validation_by_domain"], "test": card["scores"]}
     rows = [
-        (part, name, *map(percent, scores.values(), scores)) for part in parts for name, scores in parts[part].items()
+        (part, name, *map(percent, scores.values(), scores, strict=True))
+        for part in parts
+        for name, scores in parts[part].items()
     ]
     print_table(["", "domain", *(name.replace("_", " ") for name in card["validation"])], rows, text_columns=2)
     say(card["run"]["selection_rule"])

@@ -8,7 +8,7 @@ returns uint8.
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, Literal, Self, TypeAlias
+from typing import Any, Literal, Self
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -19,7 +19,7 @@ from keras_condnets.data.images.source import find_images, read_image
 from keras_condnets.errors import InputError
 from keras_condnets.types import Array
 
-Seed: TypeAlias = int | Sequence[int]
+type Seed = int | Sequence[int]
 
 _PLUS = np.array([[0, 1, 0], [1, 1, 1], [0, 1, 0]], bool)
 _CROSS = np.array([[1, 0, 1], [0, 1, 0], [1, 0, 1]], bool)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from itertools import chain
-from typing import Literal, TypeAlias
+from typing import Literal
 
 import numpy as np
 import pandas as pd
@@ -16,7 +16,7 @@ GROUP_ROLES = ("group", "source_image")
 _SLACK = 1.05  # Coordinates and pixel sizes come rounded.
 _FINEST_MAP = 1e-3  # Metres per pixel. With a finer image, coordinates are those of a laboratory, not of a tile.
 
-Use: TypeAlias = Literal["trained", "validated", "adapted"]
+Use = Literal["trained", "validated", "adapted"]
 _TAGS: dict[Use, int] = {"trained": 0, "validated": 0x9E3779B97F4A7C15, "adapted": 0xC2B2AE3D27D4EB4F}
 """A model carries one set of numbers: each image's digest XOR the tag of its use. Saved models fix these values."""
 HAS_VALIDATION = np.uint64(_TAGS["validated"])

@@ -11,7 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import chain, islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 from unicodedata import normalize
 
 import numpy as np
@@ -42,7 +42,6 @@ if TYPE_CHECKING:
 WINDOW = "image_window"
 """The column that says which window of its image a row is, if any row is one."""
 _SHOWN = 10
-T = TypeVar("T")
 _BATCH = 16
 _exists = os.path.exists  # `Path.exists` is several times slower, and raises on a name that no file could have.
 
@@ -157,7 +156,7 @@ class Listing:
     implied: Mapping[str, Any] = field(default_factory=dict)
     parsed: dict[Path, Any] = field(default_factory=dict)
     parts: Mapping[int, Part] = field(default_factory=dict)
-    annotations: "Annotations | None" = None
+    annotations: Annotations | None = None
 
     def part_at(self, position: int) -> Part | None:
         return self.parts.get(self.table.index[position]) if self.parts else None
@@ -194,7 +193,7 @@ class Listing:
         plain = name.isascii() and "\\" not in name and not name.startswith("/")
         return not plain and _exists(self.path(name))
 
-    def read_each(self, role: str, read: Callable[[int], T], chosen: Array) -> Iterator[tuple[int, T]]:
+    def read_each[T](self, role: str, read: Callable[[int], T], chosen: Array) -> Iterator[tuple[int, T]]:
         """`read` each chosen position on all cores. An `InputError` becomes a problem of its row instead."""
         positions = chosen.tolist()
 

@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Self, TypeAlias
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
@@ -83,8 +83,8 @@ class Columns:
         return Listing(self.name, table.set_axis(table.index - 2), Problems("The table", "row"), Path.cwd())
 
 
-Held: TypeAlias = Columns | Dataset
-DataLike: TypeAlias = PathLike | Dataset | pd.DataFrame | tf.data.Dataset | tuple[Any, Any] | Mapping[str, Any]
+type Held = Columns | Dataset
+type DataLike = PathLike | Dataset | pd.DataFrame | tf.data.Dataset | tuple[Any, Any] | Mapping[str, Any]
 
 
 def is_in_memory(data: object) -> bool:

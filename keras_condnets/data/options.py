@@ -1,7 +1,7 @@
 """What a user can say about a dataset, beyond where it is."""
 
 import re
-from typing import Annotated, Any, Literal, TypeAlias
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt, field_validator
 
@@ -18,7 +18,7 @@ def _listed(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else [value]
 
 
-_MaskValue: TypeAlias = int | Annotated[str, Field(pattern="^(#[0-9a-fA-F]{6}|[^#].*|)$")]
+_MaskValue = int | Annotated[str, Field(pattern="^(#[0-9a-fA-F]{6}|[^#].*|)$")]
 
 
 class DataOptions(BaseModel):

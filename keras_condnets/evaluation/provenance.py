@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, TypeAlias, get_args
+from typing import Any, Literal, get_args
 
 import keras
 import numpy as np
@@ -42,7 +42,7 @@ class Origin:
     tested_on: list[dict[str, Any]]
 
     @classmethod
-    def of(cls, model: zoo.ModelLike) -> "Origin | None":
+    def of(cls, model: zoo.ModelLike) -> Origin | None:
         if isinstance(model, keras.Model) or not (folder := zoo.locate(model)).is_dir():
             return None
         card = zoo.card(folder)
@@ -206,7 +206,7 @@ def _found_in(source: PathLike | Columns, wanted: set[str]) -> set[str]:
     return wanted.intersection(map(_squeezed, names))
 
 
-Split: TypeAlias = Literal["test", "validation", "train", "all"]
+Split = Literal["test", "validation", "train", "all"]
 
 
 @dataclass(frozen=True)

@@ -2,10 +2,9 @@
 
 import json
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypedDict
 
 import numpy as np
-from typing import TypedDict
 
 from keras_condnets.evaluation.scoring import FEWEST_UNITS, Interval
 from keras_condnets.inference.novelty import UNFAMILIAR

@@ -2,7 +2,6 @@
 
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -19,8 +18,8 @@ from keras_condnets.tasks.volume_scores import volume_stats
 from keras_condnets.types import Array
 from keras_condnets.zoo.cards import Scores
 
-Interval: TypeAlias = list[float] | None
-Scorer: TypeAlias = Callable[[Array], Iterator[Scores]]
+type Interval = list[float] | None
+type Scorer = Callable[[Array], Iterator[Scores]]
 """Takes `(resamples, examples)`, how often each example was drawn, and gives the scores of each resample."""
 
 LEVEL = 0.95

@@ -1,7 +1,7 @@
 """Bringing an image's objects to the size that the model knows, and estimating their own size."""
 
 import math
-from typing import Literal, TypeAlias
+from typing import Literal
 
 import numpy as np
 from scipy import ndimage
@@ -15,7 +15,7 @@ from keras_condnets.tasks.detection import contrast
 from keras_condnets.tasks.task import COARSEST, FINEST, SAME_SCALE
 from keras_condnets.types import Array, Size
 
-Diameter: TypeAlias = float | Literal["auto"] | None
+type Diameter = float | Literal["auto"] | None
 
 ZOOMS = 2 ** np.arange(-5, 2.1, 0.5)
 WINDOW = 12

@@ -8,7 +8,7 @@ from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from itertools import count
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 from PIL import Image, ImageOps
@@ -31,7 +31,7 @@ from keras_condnets.errors import InputError, naming
 from keras_condnets.layers import Description
 from keras_condnets.types import Array, PathLike
 
-Inputs: TypeAlias = PathLike | Array | Image.Image | Iterable[PathLike | Array | Image.Image]
+type Inputs = PathLike | Array | Image.Image | Iterable[PathLike | Array | Image.Image]
 
 UNREADABLE = frozenset({".heic", ".avif", ".czi", ".nd2", ".mrxs"})
 """Images that cannot be read here. In a folder they fail like any bad file, so that none is skipped unnoticed."""
@@ -214,7 +214,7 @@ def _named(items: list[Item]) -> list[Item]:
             name = f"{item.name}_{next(numbers)}"
         return item if name == item.name else replace(item, name=name)
 
-    return list(map(unique, items, spellings))
+    return list(map(unique, items, spellings, strict=True))
 
 
 def _spellings(item: Item) -> list[str]:

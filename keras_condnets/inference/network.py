@@ -99,7 +99,7 @@ class KerasNetwork(Tracer):
         A trace reads weights afresh, but not an activation, a dtype policy or what a `Normalization` was adapted to.
         """
         now = _attributes(self.model)
-        unchanged = len(now) == len(self._attributes) and all(map(operator.is_, now, self._attributes))
+        unchanged = len(now) == len(self._attributes) and all(map(operator.is_, now, self._attributes, strict=True))
         regained = not self._summary and current_summary(self.model)  # As when earlier weights are put back.
         return unchanged and not regained and describe(self.model) == self.description
 

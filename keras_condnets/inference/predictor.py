@@ -6,7 +6,7 @@ from contextlib import closing, contextmanager
 from dataclasses import replace
 from functools import cached_property, partial
 from queue import SimpleQueue
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 
@@ -53,10 +53,10 @@ class InferenceStep(NamedTuple):
     """In which the outputs are of no use."""
 
 
-Steps: TypeAlias = Generator[InferenceStep, None, None]
-ImageLike: TypeAlias = ImageSource | tuple[Array, float | None]
+type Steps = Generator[InferenceStep]
+type ImageLike = ImageSource | tuple[Array, float | None]
 """An open image, or HWC pixels in 0..255 and their metres per pixel."""
-Computed: TypeAlias = list[tuple[Array, ...]]
+type Computed = list[tuple[Array, ...]]
 """For each image its probabilities and, if they were asked for, its novelty levels."""
 
 
@@ -71,7 +71,7 @@ def run_overlapped(networks: Sequence[Network], steps: Steps) -> None:
     for network in networks:
         idle.put(network)
 
-    def read() -> Generator[list[InferenceStep], None, None]:
+    def read() -> Generator[list[InferenceStep]]:
         with closing(steps):
             yield from _grouped(steps)
 

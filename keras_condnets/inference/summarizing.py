@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from functools import partial
 from itertools import islice
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import keras
 import numpy as np
@@ -30,7 +30,7 @@ from keras_condnets.models.features import carry_summary, feature_layers
 from keras_condnets.tasks import Task, task_of
 from keras_condnets.types import Array, Size
 
-Opener: TypeAlias = Callable[[], AbstractContextManager[ImageSource]]
+type Opener = Callable[[], AbstractContextManager[ImageSource]]
 
 PIXELS = 10**7
 """About how many the model is shown by default, which takes seconds."""
@@ -56,7 +56,7 @@ class Views(NamedTuple):
     kinds: Array
     folds: Array
 
-    def where(self, chosen: Array) -> "Views":
+    def where(self, chosen: Array) -> Views:
         return Views(*(values[chosen] for values in self))
 
 

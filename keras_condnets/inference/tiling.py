@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import product
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,10 +14,10 @@ from keras_condnets.errors import InputError
 from keras_condnets.layers import Description
 from keras_condnets.types import Array, Size
 
-Span: TypeAlias = tuple[int, int]
-Flip: TypeAlias = tuple[int, ...]
+type Span = tuple[int, int]
+type Flip = tuple[int, ...]
 """The axes to reverse."""
-Margins: TypeAlias = tuple[Span, ...]
+type Margins = tuple[Span, ...]
 """For each axis of a cut, how many cells of the model's grid lie before and after the part that is kept."""
 NO_MARGINS: Margins = ((0, 0), (0, 0))
 

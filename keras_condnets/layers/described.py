@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, field
 from functools import partial
 from itertools import islice
 from pathlib import Path
-from typing import Any, Self, TypeAlias
+from typing import Any, Self
 
 import keras
 import numpy as np
@@ -22,7 +22,7 @@ from keras_condnets.types import Array, Shape, Tensor
 FORMAT = 2
 """Format 1 lacks some fields of `Description`, and their defaults say what it meant."""
 SEEN, SUMMARY = "seen_images.npy", "novelty.npz"
-TaskName: TypeAlias = str
+type TaskName = str
 OUTPUT_RANKS: dict[TaskName, int] = {}
 """Of each task's output. Every subclass of `tasks.Task` enters its own."""
 MOST_CLASSES, MOST_CHANNELS, LONGEST_SIDE = 100_000, 4096, 2**16

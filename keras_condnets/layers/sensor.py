@@ -1,9 +1,8 @@
 """The range of values that a kind of image file uses, which a model carries so that all such files scale alike."""
 
 from dataclasses import dataclass
-from typing import TypeAlias
 
-ValueRange: TypeAlias = tuple[float, float]
+type ValueRange = tuple[float, float]
 """The values that stand for black and white."""
 
 SENSOR_BITS = (8, 10, 11, 12, 14, 16)

@@ -1,7 +1,7 @@
 """How a model's training volumes were cut into images, which it carries so that all volumes are cut alike."""
 
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal, TypeAlias
+from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, FiniteFloat, TypeAdapter, ValidationError
 
@@ -12,9 +12,9 @@ def _lower(value: object) -> object:
     return value.lower() if isinstance(value, str) else value
 
 
-Plane: TypeAlias = Annotated[Literal["axial", "coronal", "sagittal"], BeforeValidator(_lower)]
-Modality: TypeAlias = Annotated[Literal["ct", "mri"], BeforeValidator(_lower)]
-Context: TypeAlias = Annotated[int, Field(ge=0, le=7)]
+Plane = Annotated[Literal["axial", "coronal", "sagittal"], BeforeValidator(_lower)]
+Modality = Annotated[Literal["ct", "mri"], BeforeValidator(_lower)]
+Context = Annotated[int, Field(ge=0, le=7)]
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ import inspect
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal, ParamSpec, TypeAlias, get_args
+from typing import Any, Literal, get_args
 
 from keras import Input, Model, layers
 
@@ -22,8 +22,8 @@ from keras_condnets.layers.arguments import MAX_NEIGHBORHOOD, MAX_WIDTH, flag, w
 from keras_condnets.layers.described import TaskName, numbered
 from keras_condnets.types import Tensor
 
-Normalization: TypeAlias = Literal["batch", "group", "local", "none"]
-Modulate: TypeAlias = Literal["all", "encoder", "decoder"]
+Normalization = Literal["batch", "group", "local", "none"]
+Modulate = Literal["all", "encoder", "decoder"]
 
 PARALLEL_CHANNELS = 25
 CENTERING_WINDOW = 25
@@ -41,10 +41,9 @@ SHARED_ARGUMENTS: dict[str, Callable[[str, Any], Any]] = {
     "groups": whole,
     **dict.fromkeys(("parallel", "direct", "windowed"), flag),
 }
-P = ParamSpec("P")
 
 
-def factory(build: Callable[P, Model]) -> Callable[P, Model]:
+def factory[**P](build: Callable[P, Model]) -> Callable[P, Model]:
     """Check the arguments that factories share, before anything is built or downloaded."""
     signature = inspect.signature(build)
 

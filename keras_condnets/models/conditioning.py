@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Collection, Mapping
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal
 
 import keras
 from keras import layers
@@ -20,7 +20,7 @@ from keras_condnets.models.pretrained import backbone_layers
 from keras_condnets.models.receptive_field import calls, tiling
 from keras_condnets.types import Tensor
 
-Metadata: TypeAlias = Mapping[str, Any]
+type Metadata = Mapping[str, Any]
 """For each column: a list of categories, a `(low, high)` tuple, or all of its training values."""
 
 HIDDEN = 64

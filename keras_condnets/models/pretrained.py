@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, Literal, TypeAlias, get_args
+from typing import Any, Literal, get_args
 
 import keras
 import numpy as np
@@ -22,7 +22,7 @@ from keras_condnets.models.blocks import Normalizer
 from keras_condnets.models.graph import Rewriter, all_layers, copy_of
 from keras_condnets.types import Array, PathLike, Tensor
 
-FineTuning: TypeAlias = Literal["frozen", "low_rank", "full"]
+FineTuning = Literal["frozen", "low_rank", "full"]
 
 FEATURES = "backbone_features"
 """The layer whose output is all that the rest of a model takes from a frozen backbone."""

@@ -40,7 +40,7 @@ class ReceptiveField:
 
     stride: float = 1
     grid: int = 1
-    sources: tuple["ReceptiveField", ...] = ()
+    sources: tuple[ReceptiveField, ...] = ()
     depth: int = 0
     reach: tuple[float, float] = (0, 0)
     statistics: tuple[float, float] | None = None

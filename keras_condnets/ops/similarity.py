@@ -7,7 +7,6 @@ dimension. Each is the fastest for some shapes, and all need C to be known in ad
 import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import TypeAlias
 
 import numpy as np
 from keras import ops
@@ -15,9 +14,9 @@ from keras import ops
 from keras_condnets.ops.windows import window_mean
 from keras_condnets.types import Tensor
 
-Pullback: TypeAlias = Callable[[Tensor], Tensor]
+type Pullback = Callable[[Tensor], Tensor]
 """From the gradient at a function's output to the gradient at its input."""
-Products: TypeAlias = tuple[Tensor, Pullback]
+type Products = tuple[Tensor, Pullback]
 """`y(x, v) = <u(x), u(x + v)>`, and its pullback `d(x) = sum over v of (g(x, v) + g(x + v, -v)) * u(x + v)`."""
 
 # By the pixels in a neighborhood. Measured on a CPU, forward and backward.
@@ -151,7 +150,7 @@ def shift_products(u: Tensor, size: int, include_center: bool) -> Products:
         return sum(terms, next(terms))
 
     lines = split(u)
-    return join(list(map(products, lines))), lambda g: join(list(map(gradient, lines, split(g))))
+    return join(list(map(products, lines))), lambda g: join(list(map(gradient, lines, split(g), strict=True)))
 
 
 def tile_products(u: Tensor, size: int, include_center: bool) -> Products:
@@ -211,13 +210,13 @@ def tile_products(u: Tensor, size: int, include_center: bool) -> Products:
             weights = ops.take(ops.reshape(_add_mirror(g, bands, size), (down, -1, size)), index, axis=1)
             return ops.matmul(ops.reshape(weights, (-1, tile, halo)), halos)
 
-        return join(list(map(gradient, bands.split(g), halos)))
+        return join(list(map(gradient, bands.split(g), halos, strict=True)))
 
     tiles, halos = cut(box(tile_shape)), cut(box(halo_shape)[:, :-1] - radius)
-    return join(list(map(products, tiles, halos))), pull_back
+    return join(list(map(products, tiles, halos, strict=True))), pull_back
 
 
-def _add_mirror(g: Tensor, bands: "Bands", size: int) -> Tensor:
+def _add_mirror(g: Tensor, bands: Bands, size: int) -> Tensor:
     """`g(x, v) + g(x + v, -v)` for a band, less its top and bottom margins. A missing centre comes back as zeros."""
     height, pitch, offsets, radius = bands.height, bands.pitch, g.shape[-1], size // 2
     *to_row, to_column = box([size] * len(bands.shape[1:])) - radius
@@ -315,7 +314,9 @@ class Bands:
             first, stop = self._above[top + self.margin], self._above[top + self.margin + self.height]
             return ops.take(flatten(band), starts[first:stop] + columns, axis=0)
 
-        return ops.reshape(ops.concatenate(list(map(pixels, bands, self._tops))), (*self.shape, bands[0].shape[-1]))
+        return ops.reshape(
+            ops.concatenate(list(map(pixels, bands, self._tops, strict=True))), (*self.shape, bands[0].shape[-1])
+        )
 
 
 def box(shape: Sequence[int]) -> np.ndarray:

@@ -29,7 +29,7 @@ def is_server_url(text: object) -> bool:
     return isinstance(text, str) and bool(re.match(r"\s*(grpcs?://|https?://.*/v1/models\b)", text, re.IGNORECASE))
 
 
-def connect(url: str, timeout: float = 60.0) -> "Client":
+def connect(url: str, timeout: float = 60.0) -> Client:
     """Reach a model that `export` wrote and TF Serving serves. `kc.predict` takes the result in place of a model.
 
     ```python
@@ -63,7 +63,7 @@ class Client:
         summary_digest: A hash of its summary of training features. Without one it gives no novelty.
     """
 
-    def __init__(self, transport: "Rest | Grpc", url: str) -> None:
+    def __init__(self, transport: Rest | Grpc, url: str) -> None:
         self.url, self._transport = url, transport
         try:
             manifest = protocol.Manifest.parse(self._ask(protocol.DESCRIBE, b"").get("manifest", b""), url)

@@ -69,7 +69,7 @@ class Converter(ABC):
         try:
             self.convert(model, tf.TensorSpec(shape, "float32", INPUTS[PIXELS]), folder / self.file)
             outputs = [self.run(folder / self.file, batch) for batch in batches]
-        except (InputError, OSError, tf.errors.ResourceExhaustedError, tf.errors.OutOfRangeError):  # A full disk.
+        except InputError, OSError, tf.errors.ResourceExhaustedError, tf.errors.OutOfRangeError:  # A full disk.
             raise
         except Exception as error:  # The converters and runtimes share no narrower class.
             raise Fault(f"does not run in {self.runtime}: {' '.join(str(error).split())[-500:]}") from error

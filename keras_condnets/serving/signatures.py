@@ -4,7 +4,7 @@ import json
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import tensorflow as tf
 
@@ -19,8 +19,8 @@ from keras_condnets.tasks.detection import move_points
 from keras_condnets.tasks.task import fit_side, resample
 from keras_condnets.types import Tensor
 
-Outputs: TypeAlias = dict[str, Tensor]
-GraphSize: TypeAlias = tuple[Tensor, Tensor]
+type Outputs = dict[str, Tensor]
+type GraphSize = tuple[Tensor, Tensor]
 
 RAGGED = frozenset({"points"})
 """The outputs whose length differs from image to image. In a batch they are padded with zeros."""

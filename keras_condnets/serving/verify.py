@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any
 
 import keras
 import numpy as np
@@ -20,7 +20,7 @@ SIDE = 64
 TOLERANCE = 2e-3
 """The largest difference in a probability. It leaves room for a GPU's TF32 arithmetic."""
 
-Trial: TypeAlias = Callable[[keras.Model, Array], None]
+type Trial = Callable[[keras.Model, Array], None]
 """Exports a model, runs it on a batch, and raises `Fault` if something is wrong."""
 
 

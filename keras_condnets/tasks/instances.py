@@ -133,7 +133,7 @@ class Instances(Task):
         return stats
 
     def scores(self, stats: Tally) -> dict[str, float | None]:
-        total = {key: values.sum(axis=0) for key, values in stats.items()}
+        total: dict[str, Any] = {key: values.sum(axis=0) for key, values in stats.items()}
         matched, found, true = total["counts"]
         return {
             "f_score": metrics.ratio(2 * matched, found + true),

@@ -92,7 +92,7 @@ class MultiLabel(Values):
 
     def scores(self, stats: Tally) -> dict[str, float | None]:
         truth, output = stats["truth"] == 1, stats["output"]
-        aucs, precisions = zip(*map(_ranking, truth.T, output.T), strict=True)
+        aucs, precisions = zip(*map(_ranking, truth.T, output.T, strict=True), strict=True)
         return {
             "auc": metrics.mean_of_defined(list(aucs)),
             "average_precision": metrics.mean_of_defined(list(precisions)),
@@ -107,7 +107,7 @@ class MultiLabel(Values):
 
 def _f_score(truth: Array, found: Array) -> float | None:
     matched, total = (truth & found).sum(axis=0), truth.sum(axis=0) + found.sum(axis=0)
-    return metrics.mean_of_defined(list(map(metrics.ratio, 2 * matched, total)))
+    return metrics.mean_of_defined(list(map(metrics.ratio, 2 * matched, total, strict=True)))
 
 
 def _ranking(truth: Array, scores: Array) -> tuple[float | None, float | None]:
@@ -115,4 +115,4 @@ def _ranking(truth: Array, scores: Array) -> tuple[float | None, float | None]:
     ranks = np.unique(scores, return_inverse=True)[1]
     negatives, positives = np.bincount(ranks, ~truth), np.bincount(ranks, truth)
     precisions = positives[::-1].cumsum() / (positives + negatives)[::-1].cumsum()
-    return metrics.auc(negatives, positives), metrics.ratio(precisions @ positives[::-1], positives.sum())
+    return metrics.auc(negatives, positives), metrics.ratio(float(precisions @ positives[::-1]), positives.sum())

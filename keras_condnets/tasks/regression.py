@@ -96,10 +96,14 @@ class Regression(Values):
         )
         varies = np.ptp(truth, axis=0) > 0
         spreads = truth.std(axis=0) * output.std(axis=0) * varies * (np.ptp(output, axis=0) > 0)
-        unexplained = metrics.mean_of_defined(list(map(metrics.ratio, squared, truth.var(axis=0) * varies)))
+        unexplained = metrics.mean_of_defined(
+            list(map(metrics.ratio, squared, truth.var(axis=0) * varies, strict=True))
+        )
         return {
             "r2": None if unexplained is None else 1 - unexplained,
-            "correlation": metrics.mean_of_defined(list(map(metrics.ratio, (ours * theirs).mean(axis=0), spreads))),
+            "correlation": metrics.mean_of_defined(
+                list(map(metrics.ratio, (ours * theirs).mean(axis=0), spreads, strict=True))
+            ),
             "mae": float(np.abs(output - truth).mean()),
             "rmse": float(np.sqrt(squared).mean()),
         }

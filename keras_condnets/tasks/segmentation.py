@@ -62,7 +62,7 @@ class Segmentation(Task):
         common, true, found = (x[scored] for x in (confusion.diagonal(), confusion.sum(axis=1), confusion.sum(axis=0)))
 
         def mean(parts: Array, wholes: Array) -> float | None:
-            return metrics.mean_of_defined(list(map(metrics.ratio, parts, wholes)))
+            return metrics.mean_of_defined(list(map(metrics.ratio, parts, wholes, strict=True)))
 
         return {
             "dice": mean(2 * common, true + found),

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
-from typing import Any, ClassVar, TypeAlias
+from typing import Any, ClassVar
 
 import keras
 import numpy as np
@@ -60,7 +60,7 @@ def at_size(probabilities: Array, size: Size) -> Array:
     return np.asarray(weighted / np.maximum(weighted.sum(axis=-1, keepdims=True), 1e-30))
 
 
-Tally: TypeAlias = dict[str, Array]
+type Tally = dict[str, Array]
 """Per-example statistics: all that the scores need of one example, in a few arrays of fixed shape. See `stack`."""
 
 IGNORE = 255

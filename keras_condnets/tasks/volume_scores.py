@@ -25,6 +25,6 @@ def volume_scores(stats: Tally) -> dict[str, float | None]:
         return {}
     sums: Array = stats["by_volume"].sum(axis=0)
     return {
-        name: metrics.mean_of_defined(list(map(metrics.ratio, totals, counts)))
+        name: metrics.mean_of_defined(list(map(metrics.ratio, totals, counts, strict=True)))
         for name, totals, counts in zip(_NAMES, *sums, strict=True)
     }

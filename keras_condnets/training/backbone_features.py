@@ -74,9 +74,7 @@ def probe(model: keras.Model, plan: Plan) -> tuple[float, float]:
     return accuracy, float(np.clip(errors / UNSUITED, LEAST_SHARE, 1))
 
 
-def reused_batches(
-    plan: Plan, model: keras.Model, first_epoch: int, share: slice = WHOLE
-) -> Generator[Batch, None, None]:
+def reused_batches(plan: Plan, model: keras.Model, first_epoch: int, share: slice = WHOLE) -> Generator[Batch]:
     """The run's batches with a frozen backbone's features, which cost far more than the step that uses them.
 
     An epoch begins with fresh batches. It then goes through their examples again, in new orders, until it is over.

@@ -4,7 +4,7 @@ import functools
 import math
 from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
-from typing import Any, TypeAlias
+from typing import Any
 
 import keras
 import numpy as np
@@ -44,7 +44,7 @@ ON_LABEL = 1 / 3
 WHOLE = slice(None)
 """The share of each batch that a lone process takes."""
 
-Example: TypeAlias = Callable[[Array], tuple[Array, Array, Array]]
+type Example = Callable[[Array], tuple[Array, Array, Array]]
 """Given four random fractions: an image at working scale, its encoded target, and where in them to crop."""
 
 
@@ -161,13 +161,13 @@ class Sampler:
         return image, target, (centre[1], centre[0])
 
 
-Batch: TypeAlias = dict[str, Tensor]
+type Batch = dict[str, Tensor]
 """`images` and `targets`; as the recipe asks, a `second_view` of the images, `unlabelled` ones and `metadata`."""
 VIEWS = ("images", "second_view", "unlabelled")
 """The keys of a batch that go through the model."""
 
 
-def batches(plan: Plan, model: keras.Model, first_step: int = 0, share: slice = WHOLE) -> Generator[Batch, None, None]:
+def batches(plan: Plan, model: keras.Model, first_step: int = 0, share: slice = WHOLE) -> Generator[Batch]:
     """A `share` of the run's fresh batches from `first_step` on. One thread reads them, and another augments them."""
     task, augment, side, seed = task_of(model), plan.augment, plan.input_size, plan.recipe.seed
     metadata = _metadata_reader(plan, models.auxiliary_network(model)) if plan.recipe.model.conditional else None
@@ -227,7 +227,7 @@ def batches(plan: Plan, model: keras.Model, first_step: int = 0, share: slice = 
             batch["unlabelled"], _ = warp(target_domain, None, side, augment, draw)
         return {key: x[1:-1] for key, x in batch.items()} if beside else batch
 
-    def made() -> Generator[Batch, None, None]:
+    def made() -> Generator[Batch]:
         with closing(prefetch(read(step) for step in range(first_step, plan.epochs * plan.fresh_steps))) as examples:
             for arrays in examples:
                 with tf.device("CPU"):

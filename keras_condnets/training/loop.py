@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Self, TypeAlias
+from typing import Any, Self
 
 import keras
 import numpy as np
@@ -31,7 +31,7 @@ from keras_condnets.training.plan import Plan
 from keras_condnets.training.step import Step
 from keras_condnets.types import Array
 
-Epoch: TypeAlias = dict[str, float | None]
+type Epoch = dict[str, float | None]
 ARRAYS = ("variables", "best", "average")
 LOGS = "logs/events.out.tfevents.*.v2"
 """The names that TensorFlow gives to a run's TensorBoard logs."""

@@ -17,7 +17,7 @@ from keras_condnets.types import Array, Tensor
 ENCODED = {"task", "encoded_metadata"}
 
 
-def with_metadata(model: keras.Model, alpha: float = 0.8) -> "WithMetadata":
+def with_metadata(model: keras.Model, alpha: float = 0.8) -> WithMetadata:
     """A view of a conditional model that shares its weights and trains with `loss = task + alpha * metadata`.
 
     ```python

@@ -1,7 +1,7 @@
 """The loss of one batch, as a sum of terms. A new term is a `LossTerm` and an entry in `LOSS_TERMS`."""
 
 from abc import ABC, abstractmethod
-from typing import ClassVar, TypeAlias
+from typing import ClassVar
 
 import keras
 from keras import layers, ops
@@ -17,7 +17,7 @@ from keras_condnets.training.metadata_trainer import metadata_loss
 from keras_condnets.training.plan import Plan
 from keras_condnets.types import Tensor
 
-Outputs: TypeAlias = dict[str, Tensor]
+type Outputs = dict[str, Tensor]
 """The model's `probabilities` and the tensors that terms ask for, for the views of a batch one after another."""
 
 

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import keras
@@ -23,7 +23,6 @@ from keras_condnets.training.recipe import Augment, Recipe, Source, TestData, ex
 from keras_condnets.training.sources import data_at, model_at
 from keras_condnets.training.volumes import slice_volumes, with_fewer_slices
 
-T = TypeVar("T")
 _TESTS: WeakKeyDictionary[Dataset, dict[str, Dataset]] = WeakKeyDictionary()
 """The `[[test]]` tables that have been read for each dataset that someone still holds."""
 
@@ -183,6 +182,6 @@ def _with_less_validation(splits: Splits, task: Task, limit: int) -> Splits:
     return splits._replace(validation=validation.select(kept), rule=splits.rule + note)
 
 
-def _settled(value: T | None) -> T:
+def _settled[T](value: T | None) -> T:
     assert value is not None, "make_plan fills in every default"
     return value

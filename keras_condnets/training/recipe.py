@@ -3,7 +3,7 @@
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self, TypeAlias
+from typing import Annotated, Any, Literal, Self
 
 import pydantic
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
@@ -40,11 +40,11 @@ def _as_names(value: object) -> object:
     return [str(item) if isinstance(item, int) else item for item in values]
 
 
-Location: TypeAlias = Annotated[str, pydantic.BeforeValidator(_as_text), pydantic.AfterValidator(_anchored)]
-Names: TypeAlias = Annotated[tuple[str, ...], pydantic.BeforeValidator(_as_names)]
-Side: TypeAlias = Annotated[int, Field(gt=0, le=16_384)]
-Count: TypeAlias = Annotated[int, Field(gt=0, le=1_000_000)]
-Share: TypeAlias = Annotated[float, Field(ge=0, le=1)]
+Location = Annotated[str, pydantic.BeforeValidator(_as_text), pydantic.AfterValidator(_anchored)]
+Names = Annotated[tuple[str, ...], pydantic.BeforeValidator(_as_names)]
+Side = Annotated[int, Field(gt=0, le=16_384)]
+Count = Annotated[int, Field(gt=0, le=1_000_000)]
+Share = Annotated[float, Field(ge=0, le=1)]
 
 
 def expand(location: str) -> str:
@@ -156,7 +156,7 @@ class Recipe(Settings):
         return {key: value for key, value in found.items() if key != "format"}
 
     @classmethod
-    def of(cls, source: "RecipeLike", changes: Mapping[str, Any] | None = None) -> Self:
+    def of(cls, source: RecipeLike, changes: Mapping[str, Any] | None = None) -> Self:
         """From a TOML file, a dict or a `Recipe`, or from data alone, with `changes` by dotted key."""
         if isinstance(source, cls):
             found = source
@@ -171,4 +171,4 @@ class Recipe(Settings):
         return found.updated(changes or {})
 
 
-RecipeLike: TypeAlias = Recipe | PathLike | Mapping[str, Any]
+type RecipeLike = Recipe | PathLike | Mapping[str, Any]

@@ -221,7 +221,7 @@ class _Batches:
 
         self._augmented = tf.function(augmented, autograph=False)
 
-    def __call__(self, number: int, targets: Array) -> Generator[Batch, None, None]:
+    def __call__(self, number: int, targets: Array) -> Generator[Batch]:
         rows = np.flatnonzero(~np.isnan(targets.reshape(len(targets), -1)[:, 0]))
         order = np.resize(np.random.default_rng((self.seed, 1, number)).permutation(rows), self.shape)
         prior = self.teacher.prior(targets)

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import keras
 import numpy as np
@@ -21,7 +21,7 @@ from keras_condnets.models.graph import all_layers, graph_of
 from keras_condnets.storage import model_fingerprint
 from keras_condnets.training.recipe import Recipe, RecipeLike, expand
 
-RecipeOrData: TypeAlias = RecipeLike | DataLike
+type RecipeOrData = RecipeLike | DataLike
 _ACTIVE: ContextVar[Mapping[str, Any]] = ContextVar("objects")
 
 

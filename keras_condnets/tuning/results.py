@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any, NamedTuple, Self, TypeAlias
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from scipy import stats
@@ -18,7 +18,7 @@ from keras_condnets.zoo.cards import Card
 
 RISK = 0.05
 """The chance that any one of a study's intervals misses its true difference."""
-Table: TypeAlias = Mapping[str, Array]
+type Table = Mapping[str, Array]
 """For each arm, `(folds, seeds)` scores. The baseline comes first."""
 FORMAT = 1
 WIDEST = 0.3

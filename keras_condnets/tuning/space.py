@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal, TypeAlias, TypeVar
+from typing import Annotated, Any, Literal
 
 import keras_tuner
 import pydantic
@@ -22,13 +22,12 @@ from keras_condnets.tuning.variants import (
     Obstacles,
 )
 
-T = TypeVar("T")
-Several: TypeAlias = Annotated[
+type Several[T] = Annotated[
     tuple[T, ...],
     pydantic.BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value]),
     pydantic.AfterValidator(lambda values: tuple(dict.fromkeys(values))),
 ]
-Values: TypeAlias = dict[str, Any]
+type Values = dict[str, Any]
 """One trial's settings by name. Those that would have no effect are absent."""
 
 NEIGHBORHOODS = (3, 5, 7, 11)

@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, Self, TypeAlias
+from typing import Any, Literal, Self
 
 import keras
 import pandas as pd
@@ -27,9 +27,9 @@ from keras_condnets.training.recipe import expand
 from keras_condnets.training.sources import is_held
 from keras_condnets.zoo.cards import MODEL
 
-Changes: TypeAlias = dict[str, Any]
+type Changes = dict[str, Any]
 """Values that replace a recipe's, by dotted key."""
-Conditioning: TypeAlias = Literal["none", "cbn", "cgn", "bn", "gn"]
+Conditioning = Literal["none", "cbn", "cgn", "bn", "gn"]
 
 PLAIN: Changes = {"model.neighborhood": None, "model.parallel": None, "model.conditional": False}
 CONDITIONINGS: dict[Conditioning, Changes] = {

@@ -1,9 +1,7 @@
 """The card: the record that lies beside every trained model as `card.json`."""
 
 from pathlib import Path
-from typing import Any, NotRequired, TypeAlias
-
-from typing import TypedDict
+from typing import Any, NotRequired, TypedDict
 
 from keras_condnets.errors import InputError
 from keras_condnets.layers.described import SEEN
@@ -13,7 +11,7 @@ FORMAT = 2
 """Format 1 lacks the keys that are not required below, apart from `twin`."""
 CARD, MODEL, RECIPE = "card.json", "model.keras", "recipe.toml"
 
-Scores: TypeAlias = dict[str, float | None]
+type Scores = dict[str, float | None]
 """Fractions by metric name. `None` where the data leaves one undefined, such as AUC with a single class."""
 
 

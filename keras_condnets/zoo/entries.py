@@ -5,7 +5,7 @@ import tomllib
 import zipfile
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import keras
 import keras_condnets_zoo
@@ -55,7 +55,7 @@ def locate(name: PathLike) -> Path:
     raise unknown("model", text, list_models())
 
 
-ModelLike: TypeAlias = keras.Model | PathLike
+type ModelLike = keras.Model | PathLike
 """A model, a zoo name, a run folder or a `.keras` file."""
 
 

@@ -112,7 +112,7 @@ def _complete(url: SplitResult, draft: Path, pinned: str) -> None:
 def _is_intact(folder: Path) -> bool:
     try:
         return all(sha256(folder / file) == expected for file, expected in checksums(read_card(folder)).items())
-    except (InputError, FileNotFoundError):
+    except InputError, FileNotFoundError:
         return False
 
 

@@ -141,7 +141,7 @@ def moved_by_a_step(model):
         loss = tf.reduce_mean(model(np.vstack([pattern(32, 32), 255 - pattern(32, 32)]), training=True)[..., 0])
     for variable, gradient in zip(model.trainable_weights, tape.gradient(loss, model.trainable_weights), strict=True):
         variable.assign_sub(tf.sign(gradient) / 100)
-    return {x.name for x in model.layers if not all(map(np.array_equal, x.get_weights(), before[x.name]))}
+    return {x.name for x in model.layers if not all(map(np.array_equal, x.get_weights(), before[x.name], strict=True))}
 
 
 @pytest.mark.parametrize("fine_tuning", [None, "low_rank", "full"])

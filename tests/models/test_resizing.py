@@ -24,7 +24,7 @@ def test_a_larger_neighborhood_computes_the_same_and_shrinks_back(make):
     larger = resize_similarity(model, 7)
     assert larger.get_layer("similarity").size == 7
     np.testing.assert_allclose(larger(IMAGES), model(IMAGES), atol=1e-5)
-    assert all(map(np.array_equal, resize_similarity(larger, 3).get_weights(), model.get_weights()))
+    assert all(map(np.array_equal, resize_similarity(larger, 3).get_weights(), model.get_weights(), strict=True))
 
 
 def test_a_smaller_neighborhood_is_the_model_with_its_outer_offsets_at_zero():

@@ -39,7 +39,7 @@ def keeps(found, stored):
     if isinstance(stored, dict):
         return all(key in found and keeps(found[key], value) for key, value in stored.items())
     if isinstance(stored, list):
-        return len(found) == len(stored) and all(map(keeps, found, stored))
+        return len(found) == len(stored) and all(map(keeps, found, stored, strict=True))
     return found == (pytest.approx(stored, abs=1e-4) if isinstance(stored, float) else stored)
 
 

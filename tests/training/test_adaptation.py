@@ -102,7 +102,7 @@ def test_an_adapted_run_is_an_ordinary_one_and_resumes_to_the_same_weights(tmp_p
     assert not out.exists()
     assert "Resuming after step 2" in CliRunner().invoke(app, [*arguments, str(out)]).stderr
     resumed, unbroken = (kc.zoo.load(folder).get_weights() for folder in (out, tmp_path / "unbroken"))
-    assert all(map(np.array_equal, resumed, unbroken))
+    assert all(map(np.array_equal, resumed, unbroken, strict=True))
     assert not np.array_equal(resumed[0], model.get_weights()[0])
 
     record = kc.zoo.card(out)["adaptation"]
@@ -128,7 +128,7 @@ def test_a_run_that_goes_astray_keeps_the_original(rate, verdict, tmp_path, leni
     assert not run.card["adaptation"]["adapted"]
     assert re.search(verdict, run.card["adaptation"]["verdict"])
     for kept in (model, run.model):
-        assert all(map(np.array_equal, kept.get_weights(), edge_counter().get_weights()))
+        assert all(map(np.array_equal, kept.get_weights(), edge_counter().get_weights(), strict=True))
     assert not len(seen_images(run.model))
 
 

@@ -28,7 +28,7 @@ def test_a_run_from_memory_is_known_by_content_and_leaves_the_model_alone(arrays
     monkeypatch.setattr(tempfile, "tempdir", str(scratch))
     model, out, changes = stock(), tmp_path / "run", BRIEF | {"data.positive": "0"}
     run = kc.train(arrays, out, changes=changes | {"model.from": model}, verbose=False)
-    assert all(map(np.array_equal, model.get_weights(), stock().get_weights()))
+    assert all(map(np.array_equal, model.get_weights(), stock().get_weights(), strict=True))
     assert (list(run.card["scores"]), list(run.card["description"]["class_names"])) == (["d"], ["1", "0"])
     assert [path for path in scratch.iterdir() if not path.name.startswith("__autograph")] == []
 

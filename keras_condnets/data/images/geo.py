@@ -6,7 +6,7 @@ import unicodedata
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, Self, TypeAlias
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike
 from keras_condnets.errors import InputError
 from keras_condnets.types import Array
 
-Raster: TypeAlias = Any
+type Raster = Any
 """An open rasterio dataset."""
 
 WGS84 = "EPSG:4326"
@@ -43,7 +43,7 @@ def parse_pixel_size(text: str | float) -> float:
     try:
         number, unit = (float(match["number"].replace(",", ".")), match["unit"]) if match else (math.nan, "")
         metres = _METRES_AT_1X / number if unit in _MAGNIFICATION else number * _METRES[unit]
-    except (ValueError, KeyError, ZeroDivisionError):
+    except ValueError, KeyError, ZeroDivisionError:
         metres = math.nan
     if not 0 < metres < math.inf:
         raise InputError(f"Expected a pixel size such as 0.3 (metres), 30cm, 0.5um or 40x. Received: {text!r}.")

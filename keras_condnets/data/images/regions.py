@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterable
 from functools import lru_cache
 from itertools import product
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 from scipy import ndimage
@@ -12,9 +12,9 @@ from scipy.sparse import csr_array
 
 from keras_condnets.types import Array, Size
 
-Window: TypeAlias = tuple[slice, slice]
+type Window = tuple[slice, slice]
 """Rows and columns."""
-Reader: TypeAlias = Callable[[Window], Array]
+type Reader = Callable[[Window], Array]
 """An image that need not fit in memory: it gives the `(height, width, channels)` values of any window."""
 
 

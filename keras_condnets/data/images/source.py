@@ -256,7 +256,7 @@ class ImageSource:
 
         return read_resampled
 
-    def cropped(self, side: int | None) -> "ImageSource":
+    def cropped(self, side: int | None) -> ImageSource:
         """Its central square, at the range of the whole image."""
         if not side or self.size == (side, side):
             return self
@@ -265,7 +265,7 @@ class ImageSource:
         top, left = ((length - side) // 2 for length in self.size)
         return self.part(window_of([(top, top + side), (left, left + side)]))
 
-    def part(self, window: Window) -> "ImageSource":
+    def part(self, window: Window) -> ImageSource:
         """A window of it, at the range of the whole image."""
         part = from_pixels(self.read(window), self.pixel_size, self.valid(window))
         part.georeference = self.georeference and self.georeference.from_corner(window[1].start, window[0].start)

@@ -54,9 +54,9 @@ class StoredImage(ABC):
     is_slide: bool = False
     origin: Size = (0, 0)
     """The row and column at which QuPath begins a slide: the corner of the area that was scanned."""
-    batch: "ArrayImage | None" = None
+    batch: ArrayImage | None = None
     """The images with which it was saved in one array, one above the other. They share a range."""
-    part_of: "tuple[StoredImage, dict[object, Any]] | None" = None
+    part_of: tuple[StoredImage, dict[object, Any]] | None = None
     """For a window: the image whose range it takes, and a memo that all windows of that file share."""
 
     @abstractmethod
@@ -67,7 +67,7 @@ class StoredImage(ABC):
         """An HW or HWC array that is false where a mask other than the alpha band hides the image."""
         return None
 
-    def level(self, size: Size) -> "StoredImage":
+    def level(self, size: Size) -> StoredImage:
         """What to read for a copy of the image at `size`: of a pyramid, the smallest level with that much detail."""
         return self
 
@@ -92,7 +92,7 @@ class ArrayImage(StoredImage):
         vars(self).update(declared)
 
     @classmethod
-    def split(cls, images: Array) -> list["ArrayImage"]:
+    def split(cls, images: Array) -> list[ArrayImage]:
         """The images of an NHWC array. It was saved in one go, so a dark image in it is only dark."""
         batch = cls(images.reshape(-1, *images.shape[2:])) if images.itemsize > 1 else None
         return [cls(image, batch=batch) for image in images]

@@ -68,7 +68,7 @@ class Volume:
             orientations.ornt_transform(orientations.io_orientation(self.affine), _INFERIOR_POSTERIOR_LEFT), int
         )
 
-    def outline(self) -> "Volume":
+    def outline(self) -> Volume:
         """The same grid with no values in it, which takes no memory."""
         empty = copy(self)
         vars(empty).update(stored=np.broadcast_to(np.zeros((), self.stored.dtype), self.stored.shape), sample=None)
@@ -95,7 +95,7 @@ class Volume:
         return np.array([float(f"{length:.6g}") for length in np.linalg.norm(self._steps, axis=0)])
 
     @cached_property
-    def geometry(self) -> "Geometry":
+    def geometry(self) -> Geometry:
         along = np.abs(self._steps).max(axis=0) / self.spacing
         return Geometry(self.voxels.shape[:3], self.spacing, along < OBLIQUE)
 

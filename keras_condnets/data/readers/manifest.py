@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
-from typing import TextIO, TypeAlias
+from typing import TextIO
 
 import pandas as pd
 
@@ -39,8 +39,8 @@ _TARGET_SUFFIXES = (*IMAGE_SUFFIXES, *ANNOTATION_SUFFIXES)
 _CHUNK = 20_000
 _SIGN = "[-+\N{MINUS SIGN}]?"
 _SPACES = " \N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}"
-_Score: TypeAlias = Callable[[list[str]], int]
-_Header: TypeAlias = tuple[int, str, list[str]]
+type _Score = Callable[[list[str]], int]
+type _Header = tuple[int, str, list[str]]
 
 
 def spreadsheet_text(value: object) -> str:

@@ -216,7 +216,7 @@ def _dsb2018(root: Path, options: DataOptions) -> Listing:
         try:
             with Image.open(listing.path(name), formats=["PNG"]) as picture:
                 return f"{picture.width}x{picture.height}"
-        except (OSError, Image.DecompressionBombError):  # Reported with the rest, once the pixels are read.
+        except OSError, Image.DecompressionBombError:  # Reported with the rest, once the pixels are read.
             return ""
 
     return _with_columns(listing, domain=listing.table["image"].map(size))

@@ -100,7 +100,7 @@ class Placed(NamedTuple):
     objects: Shapes
     annotated: Shapes | None
     ignored: Shapes
-    tally: "_Tally"
+    tally: _Tally
     positions: Array
 
     def draw(self, size: Size) -> Array:

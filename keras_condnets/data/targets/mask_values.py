@@ -4,7 +4,7 @@ import warnings
 from collections import Counter
 from collections.abc import Collection, Container, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import pandas as pd
 
@@ -14,7 +14,7 @@ from keras_condnets.data.targets.labels import class_indices, in_class_order
 from keras_condnets.errors import InputError
 from keras_condnets.tasks.task import IGNORE
 
-Value: TypeAlias = int | str  # A number, a "#rrggbb" colour that is not grey, or the class name of a polygon.
+type Value = int | str  # A number, a "#rrggbb" colour that is not grey, or the class name of a polygon.
 
 BINARY = ("background", "foreground")
 _MOST_GUESSED_CLASSES = 64

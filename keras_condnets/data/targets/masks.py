@@ -36,7 +36,7 @@ class Mask(NamedTuple):
     marks: list[Mark]
 
     @classmethod
-    def of(cls, samples: Array, palette: Array | None = None) -> "Mask":
+    def of(cls, samples: Array, palette: Array | None = None) -> Mask:
         """From HWC samples. Marks are numbered in the order in which they first occur."""
         if samples.dtype.kind not in "bui" and not (np.isfinite(samples) & (samples == np.rint(samples))).all():
             raise InputError("Expected whole numbers in a mask. It holds fractions. `mask_threshold` splits them.")
@@ -56,14 +56,14 @@ class Mask(NamedTuple):
             marks = [Mark(colour_value(*value.to_bytes(3)) if coloured else value) for value in values]
         return cls(plane.reshape(packed.shape), marks)
 
-    def without(self, missing: Array, mark: Mark) -> "Mask":
+    def without(self, missing: Array, mark: Mark) -> Mask:
         """With `mark` wherever `missing` is true."""
         if not missing.any():
             return self
         plane, kept = pd.factorize(np.where(missing, len(self.marks), self.plane).ravel())
         return Mask(plane.reshape(self.plane.shape), [[*self.marks, mark][i] for i in kept])
 
-    def onto(self, own: Georeference, other: Georeference, size: Size) -> "Mask":
+    def onto(self, own: Georeference, other: Georeference, size: Size) -> Mask:
         """Resampled to an image that lies on another grid. What the mask does not cover is nodata."""
         from rasterio.warp import reproject
 

@@ -7,7 +7,7 @@ from enum import IntEnum
 from functools import cached_property
 from itertools import groupby, pairwise
 from threading import Lock
-from typing import Any, Literal, NamedTuple, Self, TypeVar
+from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 import shapely
@@ -18,7 +18,6 @@ from keras_condnets.data.images.regions import overlap, size_of, whole, window_o
 from keras_condnets.errors import InputError
 from keras_condnets.types import Array, Size
 
-T = TypeVar("T")
 ONTO_ARRAY = Lock()
 """Held while rasterio draws onto an array. It turns warnings off meanwhile, and two threads would leave them off."""
 _CLASS_FIELDS = ("class", "label", "classification", "class_name", "classname")
@@ -43,7 +42,7 @@ class Shape(NamedTuple):
     bitmap: Array | None = None
 
     @classmethod
-    def of_bitmap(cls, bitmap: Array, left: int, top: int, name: str, role: Role = Role.OBJECT) -> "Shape":
+    def of_bitmap(cls, bitmap: Array, left: int, top: int, name: str, role: Role = Role.OBJECT) -> Shape:
         return cls(shapely.box(left, top, left + bitmap.shape[1], top + bitmap.shape[0]), name, role, bitmap)
 
 
@@ -79,7 +78,7 @@ class Shapes:
         return cls(geometries, names, roles.astype(np.int8), bitmaps, **about)
 
     @classmethod
-    def of_each(cls, items: Iterable[T], read: Callable[[T], Iterable[Shape]], unit: str, **about: Any) -> Self:
+    def of_each[T](cls, items: Iterable[T], read: Callable[[T], Iterable[Shape]], unit: str, **about: Any) -> Self:
         """The shapes that `read` finds in each of a file's items. One that is malformed does not stop the rest."""
         shapes, unusable = list[Shape](), []
         for number, item in enumerate(items, 1):
@@ -95,7 +94,7 @@ class Shapes:
         return len(self.geometries)
 
     def __iter__(self) -> Iterator[Shape]:
-        return map(Shape, self.geometries, self.names, self.roles, self.bitmaps)
+        return map(Shape, self.geometries, self.names, self.roles, self.bitmaps, strict=True)
 
     def __getitem__(self, index: Array) -> Self:
         fields = ("geometries", "names", "roles", "bitmaps")

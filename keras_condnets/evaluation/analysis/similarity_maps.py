@@ -104,7 +104,7 @@ def _measure(reader: keras.Model, layer: NeighborhoodSimilarity, task: Task, ima
     size, working = image.shape[:2], task.working_size(image.shape[:2])
     try:
         points = np.atleast_2d(np.asarray(np.floor_divide(size[::-1], 2) if pixels is None else pixels, float))
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         points = np.empty(0)
     if (
         points.shape[1:] != (2,)

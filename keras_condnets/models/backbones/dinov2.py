@@ -77,7 +77,7 @@ def _read(tensors: Mapping[str, Array], layer: str, variable: str) -> Array:
         first, patches = np.split(tensors["embeddings.position_embeddings"][0], [1])
         if variable == "class_token":  # Its position never changes, so the two are one vector.
             return np.asarray(tensors["embeddings.cls_token"][0, 0] + first[0])
-        return patches.reshape(POSITIONS, POSITIONS, -1)
+        return np.reshape(patches, (POSITIONS, POSITIONS, -1))
     prefix, suffix = f"encoder.layer.{block[0]}." if block else "", TORCH_NAMES.get(variable, "lambda1")
     fused = [f"attention.attention.{name}" for name in ("query", "key", "value")]
     sources = fused if part == "qkv" else [SOURCES.get(part, part)]
