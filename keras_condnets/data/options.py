@@ -3,7 +3,7 @@
 import re
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt, field_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt, ValidationInfo, field_validator
 
 from keras_condnets.data.appearance import Appearance
 from keras_condnets.data.columns import ROLES, column_key
@@ -106,9 +106,11 @@ class DataOptions(BaseModel):
 
     @field_validator("classes")
     @classmethod
-    def _distinct(cls, classes: tuple[str, ...] | None) -> tuple[str, ...] | None:
-        if classes is not None and len(set(classes)) < max(2, len(classes)):
-            raise ValueError(f"Expected two or more different class names. Received: {list(classes)}.")
+    def _distinct(cls, classes: tuple[str, ...] | None, info: ValidationInfo) -> tuple[str, ...] | None:
+        task = info.data.get("task")
+        least = 1 if task and TASKS[task].target not in ("label", "mask") else 2
+        if classes is not None and len(set(classes)) < max(least, len(classes)):
+            raise ValueError("Expected different class names: two or more, or one with a `task` such as instances.")
         return classes
 
     @field_validator("value_range")

@@ -191,3 +191,11 @@ def test_a_client_makes_the_same_objects_of_a_servers_maps(tmp_path):
     result = kc.predict(Client(transport, "served"), image, tile=32)
     assert result.count == 14
     np.testing.assert_array_equal(result.instances, kc.predict(model, image).instances)
+
+
+def test_the_one_class_of_objects_can_be_named():
+    arrays = {"image": np.zeros((2, 8, 8, 3), np.uint8), "mask": np.stack([np.eye(8, dtype=np.uint8)] * 2)}
+    dataset = kc.data.from_arrays("roofs", arrays, kc.data.DataOptions(task="instances", classes=("roof",)))
+    assert dataset.class_names == ("background", "roof", "boundary")
+    with pytest.raises(ValueError, match="two or more"):
+        kc.data.DataOptions(task="segmentation", classes=("roof",))
