@@ -239,7 +239,9 @@ def _fitted(layers: tuple[str, ...], views: Views) -> FeatureSummary:
     scale, axes = deviation * np.sqrt(rest), axes[:rank].T * np.sqrt(np.maximum(0, 1 - rest / variances[:rank]))
 
     middle = features.mean(axis=0)
-    rule = LogisticRegression(C=0.3 / views.features.shape[1] ** 0.5, class_weight="balanced", tol=1e-3, max_iter=1000)
+    rule = LogisticRegression(
+        alpha=views.features.shape[1] ** 0.5 / 0.3, class_weight="balanced", tol=1e-3, max_iter=1000
+    )
     direction = rule.fit((features - middle) / spread, kinds == MADE_UP).coef_[0] / spread
     centre, scale, axes, direction = (np.asarray(x, np.float32) for x in (centre, scale, axes, direction * scale))
     return FeatureSummary(layers, centre, scale, axes, direction)

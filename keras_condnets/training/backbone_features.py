@@ -16,8 +16,8 @@ from keras_condnets.training.batches import VIEWS, WHOLE, Batch, batches
 from keras_condnets.training.plan import Plan
 from keras_condnets.training.traits import sample
 
-PROBE_REGULARISATION = 0.02
-"""Scikit-learn's `C`, for standardised features."""
+PROBE_REGULARISATION = 50
+"""Scikit-learn's `alpha`, for standardised features."""
 UNSUITED, LEAST_SHARE = 0.3, 0.2
 """A backbone learns at its full rate if the probe makes this share of the errors of chance, and never under 1/5."""
 LEAST_TRUST = 0.05
@@ -50,7 +50,7 @@ def probe(model: keras.Model, plan: Plan) -> tuple[float, float]:
     features = (features - mean) / np.maximum(scale, 1e-6)
 
     def fitted(rows: np.ndarray) -> LogisticRegression:
-        return LogisticRegression(C=PROBE_REGULARISATION, class_weight="balanced").fit(features[rows], labels[rows])
+        return LogisticRegression(alpha=PROBE_REGULARISATION, class_weight="balanced").fit(features[rows], labels[rows])
 
     guesses = np.full(len(labels), -1)
     for known, held_out in KFold(min(5, len(labels)), shuffle=True, random_state=0).split(features):
