@@ -5,7 +5,6 @@ from typing import Any
 
 import keras
 
-from keras_condnets.errors import InputError
 from keras_condnets.types import Shape, Tensor
 
 
@@ -18,7 +17,6 @@ class BackboneInput(keras.layers.Layer):
         layer_names: Its layers.
         pretrained: Whether those started from published weights.
         fine_tuning: `"frozen"`, `"low_rank"` or `"full"`. Only with the last do those layers learn.
-        detached: Whether the published weights were left out of the file, for `zoo.load` to put back.
     """
 
     def __init__(
@@ -27,16 +25,13 @@ class BackboneInput(keras.layers.Layer):
         layer_names: Sequence[str] = (),
         pretrained: bool = False,
         fine_tuning: str = "full",
-        detached: bool = False,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
         self.backbone, self.layer_names, self.pretrained = backbone, tuple(layer_names), pretrained
-        self.fine_tuning, self.detached = fine_tuning, detached
+        self.fine_tuning = fine_tuning
 
     def call(self, pixels: Tensor) -> Tensor:
-        if self.detached:
-            raise InputError(f"This file lacks the weights of {self.backbone}. `kc.zoo.load` fetches them.")
         return pixels
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
@@ -44,4 +39,4 @@ class BackboneInput(keras.layers.Layer):
 
     def get_config(self) -> dict[str, Any]:
         own = {"backbone": self.backbone, "layer_names": list(self.layer_names), "pretrained": self.pretrained}
-        return {**super().get_config(), **own, "fine_tuning": self.fine_tuning, "detached": self.detached}
+        return {**super().get_config(), **own, "fine_tuning": self.fine_tuning}

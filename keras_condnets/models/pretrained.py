@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any, Literal, get_args
 
 import keras
-import numpy as np
 from keras import layers
 
 from keras_condnets.errors import InputError, unknown
@@ -119,34 +118,6 @@ class _LowRank(Rewriter):
 def fetch_weights(backbone: str, weights: PathLike = "pretrained") -> Path:
     """The checked file of a backbone's weights, downloaded if need be. With no network, raises `WeightsUnavailable`."""
     return backbone_named(backbone).fetch(weights)
-
-
-def detach_backbone(model: keras.Model) -> str:
-    """Blank the weights that still are as they were published, so that they compress to nothing. Gives their name."""
-    markers = [marker for marker in _markers(model) if marker.pretrained and marker.fine_tuning != "full"]
-    if len(markers) != 1:
-        raise InputError(f"Only a frozen or low-rank pretrained backbone can be left out, and {model.name} has none.")
-    for variable, published in _published(model, markers[0], "pretrained"):
-        if np.array_equal(variable.numpy(), published):
-            variable.assign(np.full(variable.shape, np.nan, np.float32))
-    markers[0].detached = True
-    return markers[0].backbone
-
-
-def attach_backbone(model: keras.Model, weights: PathLike = "pretrained") -> None:
-    """Undo `detach_backbone`, if it was done."""
-    for marker in (marker for marker in _markers(model) if marker.detached):
-        for variable, published in _published(model, marker, weights):
-            if np.isnan(variable.numpy()).all():
-                variable.assign(published)
-        marker.detached = False
-
-
-def _published(model: keras.Model, marker: BackboneInput, weights: PathLike) -> Iterator[tuple[keras.Variable, Array]]:
-    start = Start(marker.backbone, weights)
-    for layer in _layers_of(model, [marker]):
-        for variable in layer.weights:
-            yield variable, start.backbone.read(start.tensors, layer.name, variable.name)
 
 
 def backbone_layers(model: keras.Model, *fine_tuning: FineTuning) -> list[keras.Layer]:

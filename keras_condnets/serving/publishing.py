@@ -17,7 +17,7 @@ from keras_condnets.config import dotted
 from keras_condnets.errors import InputError, as_path, require_type, unknown
 from keras_condnets.layers import Description
 from keras_condnets.layers.described import SEEN
-from keras_condnets.models.pretrained import detach_backbone
+from keras_condnets.models.detaching import detach_backbone
 from keras_condnets.storage import refuse_to_overwrite, sha256, staged, write_json, write_text
 from keras_condnets.tasks import metrics
 from keras_condnets.training import Recipe
@@ -95,7 +95,7 @@ def publish(
     def write(into: Path) -> None:
         with staged(into / MODEL) as draft, tempfile.TemporaryDirectory() as scratch:
             if not backbone:
-                card["fetches"] = detach_backbone(lighter := zoo.load(model))
+                lighter, card["fetches"] = detach_backbone(zoo.load(model))
                 lighter.save(Path(scratch, MODEL))
             _compress(model if backbone else Path(scratch, MODEL), draft, digests)
         if "digests_sha256" in card["data"]:

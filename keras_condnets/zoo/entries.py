@@ -16,7 +16,7 @@ from keras_condnets.errors import InputError, as_path, naming, require_type, roo
 from keras_condnets.layers.described import SEEN
 from keras_condnets.models.adapt import keep_statistics
 from keras_condnets.models.description import add_seen_images, carry
-from keras_condnets.models.pretrained import attach_backbone
+from keras_condnets.models.detaching import attach_backbone
 from keras_condnets.storage import sha256
 from keras_condnets.types import PathLike
 from keras_condnets.zoo.cards import CARD, MODEL, RECIPE, Card, read_card, verified_model
@@ -95,7 +95,7 @@ def load(
         model = as_model(keras.saving.load_model(file, compile=False, safe_mode=True))
     except (ValueError, TypeError, KeyError, OSError, zipfile.BadZipFile) as error:
         raise InputError(f"Keras cannot load {file}: {root_cause(error)}") from error
-    attach_backbone(model, weights)
+    model = attach_backbone(model, weights)
     if path.is_dir() or _is_a_runs_model(file):
         _complete_from_run(model, file.parent)
     if description or any(argument is not None for argument in (num_classes, channels, class_names)):

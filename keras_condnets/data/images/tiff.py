@@ -131,10 +131,8 @@ def _array_axes(series: Any) -> str:
     # Given a (height, width, channels) array that is not RGB, tifffile writes a page for each row.
     if series.kind == "shaped" and series.axes == "QYX" and series.shape[2] <= MAX_CHANNELS < min(series.shape[:2]):
         return "YXC"
-    is_paged = [series.sizes.get(name) for name in ("height", "width")] == [
-        series.keyframe.imagelength,
-        series.keyframe.imagewidth,
-    ]
+    sizes = dict(zip(series.axes, series.shape, strict=True))
+    is_paged = (sizes.get("Y"), sizes.get("X")) == (series.keyframe.imagelength, series.keyframe.imagewidth)
     # Above 4 GB, ImageJ writes a directory for the first page alone.
     return "" if is_paged and not series.is_truncated and series.axes.rstrip("S")[-2:] == "YX" else axes
 
