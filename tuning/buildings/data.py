@@ -2,7 +2,8 @@
 
 python tuning/buildings/data.py
 
-Each row has a mask, and an image that numbers its buildings. xBD is only ever tested on.
+Each row has a mask, and an image that numbers its buildings. xBD is only ever tested on. `instances.csv` is
+without Dubai, and marks the validation images of `buildings_dinov2`, from which `buildings_instances` starts.
 """
 
 import json
@@ -19,6 +20,7 @@ from PIL import Image
 from rasterio.features import rasterize
 from skimage.measure import label
 
+import keras_condnets as kc
 from keras_condnets.types import Array
 
 ROOT = Path(os.environ["KERAS_CONDNETS_DATA"])
@@ -91,6 +93,15 @@ def xbd() -> Rows:
         yield row(name, read(ROOT / "xbd" / one.image)[XBD_CENTRE], numbers[XBD_CENTRE], **place)
 
 
+def for_instances(manifest: Path) -> pd.DataFrame:
+    drawn = kc.data.split(kc.data.load(manifest, kc.data.DataOptions(task="segmentation")), validation=0.06)
+    table = pd.read_csv(manifest, keep_default_na=False).drop(columns="mask")
+    table["split"] = table["split"].replace("", "train")
+    table.loc[table["image"].isin(drawn.validation.table["name"]), "split"] = "validation"
+    return table[~table["domain"].isin(["dubai", "six places"])]
+
+
 if __name__ == "__main__":
     OUT.mkdir(exist_ok=True)
     pd.DataFrame([*aerial(), *accra(), *dubai(), *xbd()]).to_csv(OUT / "manifest.csv", index=False)
+    for_instances(OUT / "manifest.csv").to_csv(OUT / "instances.csv", index=False)
