@@ -98,11 +98,9 @@ def overview(cards: list[Any]) -> str:
         shown = ["pooled"] if "pooled" in own else own
         figures = ", ".join(f"{name} {own[name]}" + (f" ({twin[name]})" if twin else "") for name in shown)
         name = f"[`{card['name']}`](zoo/{card['name']})"
-        return [name, card["task"], f"{card['parameters']:,}", card["data"]["name"], f"{card['metric']}: {figures}"]
+        return [name, card["task"], f"{card['parameters']:,}", f"{card['metric']}: {figures}"]
 
-    return table(
-        ["Name", "Task", "Parameters", "Trained on", "Test scores in % (without the method)"], [*map(row, cards)]
-    )
+    return table(["Name", "Task", "Parameters", "Test scores in % (without the method)"], [*map(row, cards)])
 
 
 def default() -> str:
