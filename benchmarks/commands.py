@@ -17,7 +17,7 @@ from PIL import Image
 from timing import Rows, milliseconds, print_tables
 
 import keras_condnets as kc
-from keras_condnets.inference.network import KerasNetwork
+from keras_condnets.runtime import stalls_on_one_image
 
 CLASSIFIER, SEGMENTER = "digits_nsl", "vessels_nsl"
 SCRATCH = tempfile.TemporaryDirectory()
@@ -53,8 +53,9 @@ def repeated() -> Rows:
     yield ["Model", "Image", "Bare model, ms", "`kc.predict`, ms", "Ratio"]
     for name, side in ((CLASSIFIER, 28), (SEGMENTER, 584), ("buildings_conditional", 1024)):
         model, image = kc.zoo.load(name), random.integers(256, size=(side, side, 3), dtype="uint8")
+        copies = tf.constant(np.stack([image] * (1 + stalls_on_one_image())), "float32")
         runs = {
-            "bare": functools.partial(KerasNetwork(model), image[None].astype("float32")),
+            "bare": functools.partial(tf.function(model), copies),
             "predict": functools.partial(kc.predict, model, image, pixel_size=kc.models.describe(model).pixel_size),
         }
         bare, whole = milliseconds(runs, rounds=3).values()
@@ -79,14 +80,13 @@ def manifest(count: int, dense: bool) -> Path:
 def ways(command: str, model: str, data: Path) -> tuple[Callable[[], object], list[object]]:
     """One job as a call in Python, and as the arguments of the command."""
     changes = {"model.from": model, "training.epochs": 1}
-    changes |= {"search.neighborhood": 3, "model.from": "digit_net"} if command == "tune" else {}
     settings = [word for key, value in changes.items() for word in ("--set", f"{key}={value}")]
     images, out = data.parent / "images", next(FRESH)
     return {
         "predict": (lambda: kc.predict(model, images, out), [model, images]),
+        "check": (lambda: kc.training.check(data, out), [data]),
         "evaluate": (lambda: kc.evaluate(model, data, out), [model, data]),
         "train": (lambda: kc.train(data, out, changes=changes), [data, *settings]),
-        "tune": (lambda: kc.tuning.tune(data, out, changes=changes), [data, *settings]),
     }[command]
 
 
@@ -104,16 +104,17 @@ def stock_fit(count: int) -> Callable[[], object]:
 
 
 def jobs() -> Rows:
-    """Each is run once, so its time includes tracing. Training is for one epoch, and `tune` has two trials."""
+    """Each is run once, so its time includes tracing. Training is for one epoch."""
     yield ["Job", "Usual size", "Python, s", "Ten times the size", "Shell, s", "Ten times the size"]
     yield ["`import keras`", "", "", "", seconds(subprocess.getoutput, f"{sys.executable} -c 'import keras'"), ""]
     yield [f"Stock `fit`, `{CLASSIFIER}`", "1000 images", *(seconds(stock_fit(n)) for n in (1000, 10000)), "", ""]
-    cases = [(command, CLASSIFIER, 1000) for command in ("predict", "evaluate", "train", "tune")]
-    for command, model, count in cases + [(command, SEGMENTER, 4) for command in ("predict", "evaluate", "train")]:
-        both = [ways(command, model, manifest(n, model == SEGMENTER)) for n in (count, 10 * count)]
+    cases = [(command, CLASSIFIER, 1000) for command in ("check", "predict", "evaluate", "train")]
+    cases += [("predict", model, 2) for model in (SEGMENTER, "nuclei_instances", "buildings_conditional")]
+    for command, model, count in cases:
+        both = [ways(command, model, manifest(n, model != CLASSIFIER)) for n in (count, 10 * count)]
         in_python = [seconds(call) for call, _ in both]
         in_shell = [seconds(shell, command, *arguments, "--out", next(FRESH)) for _, arguments in both]
-        job = "`tune`, `digit_net`" if command == "tune" else f"`{command}`, `{model}`"
+        job = "`check`" if command == "check" else f"`{command}`, `{model}`"
         yield [job, f"{count} files", *in_python, *in_shell]
     for model in (CLASSIFIER, SEGMENTER):
         in_python, in_shell = (

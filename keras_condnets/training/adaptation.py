@@ -32,7 +32,7 @@ from keras_condnets.training.self_training import Allowance, self_train
 from keras_condnets.types import Array, PathLike
 from keras_condnets.zoo.cards import CARD
 
-MANY = 0.25
+MANY = 1 / 3
 """The share of unfamiliar images from which the user is told."""
 
 
