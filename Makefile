@@ -22,7 +22,7 @@ test-slow: .venv/.installed-dev
 test-jax: .venv-jax/.installed
 	KERAS_BACKEND=jax .venv-jax/bin/pytest tests/test_jax_backend.py tests/ops/test_windows.py \
 		tests/layers/test_conditional_normalization.py tests/models/test_factories.py tests/models/test_conv3d.py \
-		-k "jax_backend or conv3d or gradient or precision_is or (trains and (cifar_net or unet-both))"
+		-k "jax_backend or conv3d or gradient or precision_is or (trains and cifar_net) or (any_size and unet-both)"
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

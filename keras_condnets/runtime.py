@@ -1,10 +1,9 @@
-"""The machine and the process: what the hardware can do, the cluster, prefetching, and TensorFlow's memory.
+"""The machine and the process: what the hardware can do, prefetching, and TensorFlow's memory.
 
 Every use of another library's private names is here. Each only saves time or memory, so each has a fallback.
 """
 
 import gc
-import json
 import logging
 import os
 import platform
@@ -16,9 +15,7 @@ from contextlib import contextmanager
 from importlib import import_module
 from operator import attrgetter
 from pathlib import Path
-from typing import Any, NamedTuple
-
-from keras_condnets.errors import InputError
+from typing import Any
 
 
 def _private(module: str, name: str, fallback: Any) -> Any:
@@ -58,28 +55,6 @@ def stalls_on_one_image() -> bool:
     """Without AVX-512, oneDNN convolves a batch of one in its reference kernel, a hundred times slower than two."""
     uses_onednn = _private("tensorflow.python.util._pywrap_util_port", "IsMklEnabled", lambda: True)
     return bool(_cpu_has("SSE2") and not _cpu_has("AVX512F") and uses_onednn() and not _gpus())
-
-
-class Workers(NamedTuple):
-    addresses: tuple[str, ...]
-    """As `host:port`, the chief's first."""
-    own: int
-    """Which of them this process is."""
-
-
-def configured_workers() -> Workers | None:
-    """The processes that `TF_CONFIG` names, if it is set."""
-    if not os.environ.get("TF_CONFIG"):
-        return None
-    try:
-        config = json.loads(os.environ["TF_CONFIG"])
-        jobs, task = config["cluster"], config["task"]
-        addresses = {(job, i): str(at) for job in ("chief", "worker") for i, at in enumerate(jobs.get(job, ()))}
-        return Workers(tuple(addresses.values()), list(addresses).index((task["type"], task["index"])))
-    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
-        raise InputError(
-            f"TF_CONFIG must be JSON with a cluster, and a task that is its chief or one of its workers: {error!r}"
-        ) from error
 
 
 def prefetch[T](items: Generator[T], depth: int = 2) -> Generator[T]:

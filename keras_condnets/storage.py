@@ -79,7 +79,7 @@ def write_array(target: Path, array: Array) -> None:
     """`np.save` to a path can leave a file cut short on a full disk, and raise nothing."""
     np.save(buffer := io.BytesIO(), array)
     with staged(target) as draft:
-        draft.write_bytes(buffer.getbuffer())
+        draft.write_bytes(buffer.getvalue())
 
 
 def check_format(found: object, origin: object, newest: int = 1) -> None:

@@ -52,7 +52,9 @@ def tune(names, printed):
     assert (recipe["model"].get("neighborhood") or 0) == best.hyperparameters["neighborhood"]
 
 
-@pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.stem)
+@pytest.mark.parametrize(
+    "example", [pytest.param(path, id=path.stem, marks=[pytest.mark.slow] * (path.stem == "tune")) for path in EXAMPLES]
+)
 def test_the_example_gives_a_model_that_works(example, tmp_path, monkeypatch, capsys):
     """Each example is checked by the function above that has its name."""
     monkeypatch.chdir(tmp_path)

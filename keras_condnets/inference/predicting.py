@@ -41,9 +41,9 @@ from keras_condnets.inference.writers import (
     needs_map,
 )
 from keras_condnets.layers.sensor import ValueRange
-from keras_condnets.runtime import configured_workers
 from keras_condnets.storage import sha256
 from keras_condnets.types import Array, PathLike
+from keras_condnets.workers import configured_workers
 
 WRITERS: dict[str, type[Writer]] = {
     "label": LabelWriter,

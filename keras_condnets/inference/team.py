@@ -18,9 +18,9 @@ import numpy as np
 from keras_condnets.errors import InputError
 from keras_condnets.inference.network import KerasNetwork, Network
 from keras_condnets.inference.tiling import NO_MARGINS, Margins
-from keras_condnets.runtime import Workers
 from keras_condnets.storage import model_fingerprint
 from keras_condnets.types import Array
+from keras_condnets.workers import Workers
 
 CHIEF_WAITS, WORKER_WAITS, REPLY_WAITS = 60, 600, 600
 """In seconds: for the workers to start, for the chief to, and for one batch."""

@@ -63,7 +63,7 @@ class Tracer:
         sparing = trimmed(model, CELL, WINDOW) if self.trims else None
         model = folded(sparing or model)
 
-        def run(images: Tensor, margins: Tensor | None = None) -> Any:
+        def run(images: Tensor, margins: Tensor | None) -> Any:
             if ends := self.description.input_range:
                 images = images * ((ends[1] - ends[0]) / 255) + ends[0]
             padded = self._pad(images) if self._pads else images
@@ -72,8 +72,9 @@ class Tracer:
             outputs = tf.cast(outputs[0] if layers else outputs, "float32")
             return give(crop([outputs, images]) if self._pads else outputs, features)
 
-        specs = [self.spec, tf.TensorSpec((2, 2), "int32")][: 1 + self.trims]
-        return tf.function(run, autograph=False).get_concrete_function(*specs)
+        if self.trims:
+            return tf.function(run, autograph=False).get_concrete_function(self.spec, tf.TensorSpec((2, 2), "int32"))
+        return tf.function(lambda images: run(images, None), autograph=False).get_concrete_function(self.spec)
 
     def run(self, graph: Any, images: Array, margins: Margins | Array = NO_MARGINS) -> Any:
         """The arrays that a graph gives for a batch. In the `margins` they may be wrong."""

@@ -56,7 +56,7 @@ class FeatureSummary:
         arrays: dict[str, Any] = {part.name: getattr(self, part.name) for part in fields(self)}
         np.savez(buffer := io.BytesIO(), format=FORMAT, **arrays)
         with staged(path) as draft:
-            draft.write_bytes(buffer.getbuffer())
+            draft.write_bytes(buffer.getvalue())
 
     @classmethod
     def read(cls, path: Path) -> Self:

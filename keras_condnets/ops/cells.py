@@ -63,7 +63,7 @@ class Grid:
 
     def __init__(self, x: Tensor, cell: Sequence[Tensor] | None = None) -> None:
         _, *sides, self.channels = ops.shape(x)
-        self.axes = list(map(Division.of, sides, cell or [None] * len(sides), strict=True))
+        self.axes = list(map(Division.of, sides, cell or [None] * len(sides)))
         self.counts = [axis.count for axis in self.axes]
 
     def areas(self) -> Tensor:

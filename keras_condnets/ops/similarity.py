@@ -150,7 +150,7 @@ def shift_products(u: Tensor, size: int, include_center: bool) -> Products:
         return sum(terms, next(terms))
 
     lines = split(u)
-    return join(list(map(products, lines))), lambda g: join(list(map(gradient, lines, split(g), strict=True)))
+    return join(list(map(products, lines))), lambda g: join(list(map(gradient, lines, split(g))))
 
 
 def tile_products(u: Tensor, size: int, include_center: bool) -> Products:
@@ -210,10 +210,10 @@ def tile_products(u: Tensor, size: int, include_center: bool) -> Products:
             weights = ops.take(ops.reshape(_add_mirror(g, bands, size), (down, -1, size)), index, axis=1)
             return ops.matmul(ops.reshape(weights, (-1, tile, halo)), halos)
 
-        return join(list(map(gradient, bands.split(g), halos, strict=True)))
+        return join(list(map(gradient, bands.split(g), halos)))
 
     tiles, halos = cut(box(tile_shape)), cut(box(halo_shape)[:, :-1] - radius)
-    return join(list(map(products, tiles, halos, strict=True))), pull_back
+    return join(list(map(products, tiles, halos))), pull_back
 
 
 def _add_mirror(g: Tensor, bands: Bands, size: int) -> Tensor:
@@ -314,9 +314,7 @@ class Bands:
             first, stop = self._above[top + self.margin], self._above[top + self.margin + self.height]
             return ops.take(flatten(band), starts[first:stop] + columns, axis=0)
 
-        return ops.reshape(
-            ops.concatenate(list(map(pixels, bands, self._tops, strict=True))), (*self.shape, bands[0].shape[-1])
-        )
+        return ops.reshape(ops.concatenate(list(map(pixels, bands, self._tops))), (*self.shape, bands[0].shape[-1]))
 
 
 def box(shape: Sequence[int]) -> np.ndarray:

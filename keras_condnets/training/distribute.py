@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from keras_condnets.errors import InputError
 from keras_condnets.models.graph import Rewriter, copy_of
-from keras_condnets.runtime import Workers, configured_workers
+from keras_condnets.workers import Workers, configured_workers
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ import re
 import tempfile
 import warnings
 from pathlib import Path
+from typing import Any
 from urllib.parse import SplitResult, urljoin, urlsplit
 
 import filelock
@@ -13,6 +14,7 @@ import requests
 
 from keras_condnets.errors import InputError, root_cause
 from keras_condnets.layers.described import SEEN
+from keras_condnets.models.backbones.backbone import hub_timeout
 from keras_condnets.storage import SCRATCH, sha256, write_text
 from keras_condnets.zoo.cards import CARD, MODEL, RECIPE, checksums, read_card
 
@@ -54,7 +56,12 @@ def _from_hub(url: str) -> Path:
     inside = match["folder"].lstrip("/")
     files = [f"{inside}/{file}".lstrip("/") for file in MAX_BYTES]
     try:
-        folder = Path(hub.snapshot_download(match["repo"], revision=match["revision"], allow_patterns=files), inside)
+        options: dict[str, Any] = {
+            "revision": match["revision"],
+            "allow_patterns": files,
+            "etag_timeout": hub_timeout(),
+        }
+        folder = Path(hub.snapshot_download(match["repo"], **options), inside)
     except Exception as error:  # Its errors derive from those of whichever HTTP library its release uses.
         raise InputError(f"Cannot fetch {url}: {error}") from error
     if not (folder / CARD).exists():

@@ -33,6 +33,7 @@ def test_list_shows_what_the_cards_say():
         assert all(f"{name} {100 * scores[card['metric']]:.1f}" in printed for name, scores in card["scores"].items())
 
 
+@pytest.mark.slow
 def test_the_demo_runs_and_so_does_the_command_it_suggests(tmp_path):
     printed = run("demo", "--out", tmp_path).output
     plain, nsl = map(float, next(line for line in printed.splitlines() if "black on white" in line).split()[-2:])

@@ -13,7 +13,7 @@ import pytest
 import keras_condnets as kc
 from keras_condnets.inference import team
 from keras_condnets.inference.network import KerasNetwork
-from keras_condnets.runtime import Workers
+from keras_condnets.workers import Workers
 from tests.inference.stand_ins import blobs, save, save_raster, visible
 from tests.loopback import free_address
 

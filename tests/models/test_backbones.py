@@ -125,12 +125,14 @@ def test_a_file_with_other_contents_is_refused(weights):
 
 
 def test_no_network_is_an_error_of_its_own_before_the_download_can_retry(monkeypatch):
-    def unreachable(_):
+    def unreachable(_, timeout):
+        assert timeout == huggingface_hub.constants.HF_HUB_ETAG_TIMEOUT < 2**31 / 1000
         raise ConnectionError("no such host")
 
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_ETAG_TIMEOUT", 1_500_000_000)
     monkeypatch.setattr(huggingface_hub, "get_hf_file_metadata", unreachable)
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda *_: pytest.fail("began to download"))
-    with pytest.raises(kc.models.WeightsUnavailable, match=r"tests/vit.*pass its path as `weights`"):
+    with pytest.raises(kc.models.WeightsUnavailable, match=r"tests/vit.*no such host.*pass its path as `weights`"):
         classifier(backbone="vit")
 
 

@@ -73,7 +73,7 @@ def test_any_size_gives_probabilities(factory, options):
 
 
 SLOW = [("vgg16", "plain"), ("resnet50", "plain"), ("unet", "local_direct"), ("unet_resnet", "nsl_batch_conditional")]
-SLOW += [("unet_image_wide", "both_group")]
+SLOW += [("unet", "both_group"), ("unet_image_wide", "both_group"), ("resnet18", "nsl_batch_conditional")]
 MARKED = [pytest.param(*case, marks=[pytest.mark.slow] * (case in SLOW)) for case in SPREAD]
 
 

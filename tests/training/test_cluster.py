@@ -31,7 +31,7 @@ TWO_DEVICES = (
 )
 
 
-@pytest.mark.parametrize("how", ["workers", "mirrored"])
+@pytest.mark.parametrize("how", ["workers", pytest.param("mirrored", marks=pytest.mark.slow)])
 def test_two_replicas_end_with_the_weights_of_one_process(recipe, tmp_path, how):
     alone = kc.train(recipe, tmp_path / "alone", changes=CHANGES)
     arguments = ["train", alone.path / "recipe.toml", "--out", tmp_path / "together"]

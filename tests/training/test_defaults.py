@@ -177,7 +177,9 @@ def test_reused_batches_keep_their_features_and_survive_a_resume(online, tmp_pat
     np.testing.assert_array_equal(share, [batch["targets"][1:] for batch in resumed])
 
 
-@pytest.mark.parametrize("more", [{}, {"data.metadata": "site", "training.consistency": 1}])
+@pytest.mark.parametrize(
+    "more", [{}, pytest.param({"data.metadata": "site", "training.consistency": 1}, marks=pytest.mark.slow)]
+)
 def test_the_default_learns_masks_and_its_run_needs_no_network(online, tmp_path, more):
     arrays = discs(16, 48, 12, 0.2)
     np.savez(tmp_path / "data.npz", **arrays, site=np.arange(16) % 2)
@@ -223,6 +225,7 @@ def test_a_threshold_that_is_right_already_seldom_follows_the_noise_of_a_small_s
     assert chosen.count(0.5) > 30
 
 
+@pytest.mark.slow
 def test_a_run_has_the_sensitivity_asked_for_on_its_validation_data(online, stripes, tmp_path):
     changes = BRIEF | {"training.sensitivity": 0.99, "data.positive": "lying"}
     run = kc.train(stripes, tmp_path / "run", changes=changes, verbose=False)

@@ -126,7 +126,7 @@ def test_a_model_of_equalised_images_is_never_given_others(recipe, tmp_path):
     assert dataset.image(0).max() == 255 > kc.data.load(source).image(0).max()
 
 
-@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+@pytest.mark.parametrize("precision", ["float32", pytest.param("bfloat16", marks=pytest.mark.slow)])
 def test_a_run_with_every_term_of_the_loss_learns(recipe, stripes, tmp_path, monkeypatch, precision):
     monkeypatch.setattr(runtime, "_cpu_has", {"AVX512BF16": True}.get)
     (target := tmp_path / "target").mkdir()

@@ -95,10 +95,10 @@ import time
 import keras_condnets as kc
 from keras_condnets.training import batches, loop
 
-def slowly(self, step, batch=batches.Sampler.batch):
+def slowly(self, step, places, batch=batches.Sampler.batch):
     for _ in range(100 * (step > 0)):
         time.sleep(0.01)
-    return batch(self, step)
+    return batch(self, step, places)
 
 batches.Sampler.batch, loop.Monitor.step = slowly, lambda self, loss: 1 / 0
 kc.train({str(stripes)!r}, {str(tmp_path / "run")!r}, changes={{"model.from": "digit_net"}})

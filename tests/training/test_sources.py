@@ -60,6 +60,7 @@ def test_a_model_that_could_not_be_loaded_again_is_refused_before_training(array
         kc.train(arrays, tmp_path / "run", changes={"model.from": model})
 
 
+@pytest.mark.slow
 def test_a_study_from_memory_ends_with_the_call_that_trains_its_choice(arrays, tmp_path):
     result = kc.tuning.compare(arrays, tmp_path / "study", seeds=1, changes=BRIEF | {"model.from": stock()})
     assert result.arms == ["plain", "nsl"]

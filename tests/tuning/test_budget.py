@@ -48,6 +48,7 @@ def test_a_large_study_fits_half_an_hour_whatever_its_seeds():
     assert plans[0].steps == plans[1].steps < design.plain.steps
 
 
+@pytest.mark.slow
 def test_a_shortened_study_scores_its_arms_on_one_sample_and_resumes(unbounded, tmp_path, monkeypatch):
     monkeypatch.setattr(budget, "SECONDS", 0.01)
     changes = {"data.metadata": [], "training.batch_size": 2}

@@ -51,6 +51,7 @@ def test_a_trained_start_is_the_plain_model_and_its_neighborhood_is_resized(tiny
         assert built(hypermodel, neighborhood=value)[1].get_layer("similarity").size == size
 
 
+@pytest.mark.slow
 def test_stock_hyperband_promotes_a_trial_and_gives_back_the_model_that_it_scored(tiny, tmp_path):
     hypermodel = HyperModel(tiny, changes={"search.neighborhood": 0, "search.conditioning": "gn"})
     tuner = keras_tuner.Hyperband(hypermodel, hypermodel.objective, max_epochs=2, factor=2, directory=tmp_path)

@@ -60,6 +60,7 @@ def test_a_killed_search_finishes_without_repeating_a_trial(start, tmp_path, cap
     assert before.items() <= records(tmp_path).items()
 
 
+@pytest.mark.slow
 def test_a_chief_and_two_workers_complete_a_search(start, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]

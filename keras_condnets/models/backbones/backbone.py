@@ -10,6 +10,7 @@ from keras_condnets.models.blocks import Normalizer
 from keras_condnets.types import Array, PathLike, Tensor
 
 WEIGHTS_FILE = "model.safetensors"
+LONGEST_TIMEOUT = 24 * 3600
 
 
 class WeightsUnavailable(InputError):
@@ -70,6 +71,14 @@ class Backbone:
         return file
 
 
+def hub_timeout() -> float:
+    """Bounds that setting. Some mirrors ask for decades, which overflows in the HTTP client when it connects."""
+    from huggingface_hub import constants
+
+    constants.HF_HUB_ETAG_TIMEOUT = min(constants.HF_HUB_ETAG_TIMEOUT, LONGEST_TIMEOUT)
+    return constants.HF_HUB_ETAG_TIMEOUT
+
+
 def download(repository: str, name: str) -> Path:
     """A file from Hugging Face. A cached one needs no network."""
     import huggingface_hub as hub
@@ -78,7 +87,7 @@ def download(repository: str, name: str) -> Path:
         if isinstance(cached := hub.try_to_load_from_cache(repository, name), str):
             return Path(cached)
         # One request with no retries. With no network, the download itself would keep trying for minutes.
-        hub.get_hf_file_metadata(hub.hf_hub_url(repository, name))
+        hub.get_hf_file_metadata(hub.hf_hub_url(repository, name), timeout=hub_timeout())
         return Path(hub.hf_hub_download(repository, name))
     except Exception as error:  # Its HTTP client, and so the class of these errors, depends on its version.
         raise WeightsUnavailable(
