@@ -59,8 +59,8 @@ def stardist() -> keras.Model:
 
 
 def speed() -> Rows:
-    """CPU time on three of MoNuSeg's test images. StarDist is spared its own post-processing."""
-    images = list(map(examples("MoNuSeg, test sites").image, range(3)))
+    """CPU time on two of MoNuSeg's test images. StarDist is spared its own post-processing."""
+    images = list(map(examples("MoNuSeg, test sites").image, range(2)))
     model, peer = kc.zoo.load("nuclei_instances"), tf.function(stardist())
     padded = [np.pad(image, [(0, 8), (0, 8), (0, 0)])[None].astype(np.float32) for image in images]
     with tempfile.TemporaryDirectory() as folder:
