@@ -202,3 +202,8 @@ def draw_units(units: Array, labels: Array | None, domains: Array, share: float,
             if not taken[-1]:
                 take(unit, protected=after_classes)
     return np.asarray(drawn[units])
+
+
+def interleaved(groups: Array) -> Array:
+    """Positions in `groups`: the first of each group, then the second of each, and so on."""
+    return np.argsort(pd.Series(groups).groupby(groups).cumcount().to_numpy(), kind="stable")

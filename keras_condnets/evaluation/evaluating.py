@@ -12,6 +12,7 @@ import keras_condnets
 from keras_condnets import zoo
 from keras_condnets.data import Dataset
 from keras_condnets.data.memory import DataLike, hold
+from keras_condnets.data.splits import interleaved
 from keras_condnets.errors import InputError, as_path, require_count, require_type, unknown
 from keras_condnets.evaluation.provenance import Origin, fitted_to, read_for, require_model_and_data, select_rows
 from keras_condnets.evaluation.report import (
@@ -28,7 +29,7 @@ from keras_condnets.evaluation.report import (
     percent,
     words,
 )
-from keras_condnets.evaluation.scoring import LEVEL, dataset_stats, interleaved, intervals, resampling_units
+from keras_condnets.evaluation.scoring import LEVEL, dataset_stats, intervals, resampling_units
 from keras_condnets.evaluation.views import Panel, View, view_of
 from keras_condnets.inference import Predictor
 from keras_condnets.inference.novelty import NoveltyScore, joint_score

@@ -4,7 +4,6 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
-import pandas as pd
 from rich.console import Console
 from rich.progress import track
 
@@ -93,8 +92,3 @@ def intervals(scorer: Scorer, units: Array, resamples: int, seed: int) -> dict[s
     return {
         name: np.quantile(values, tails).tolist() for name, values in defined.items() if 2 * len(values) >= resamples
     }
-
-
-def interleaved(groups: Array) -> Array:
-    """Positions in `groups`: the first of each group, then the second of each, and so on."""
-    return np.argsort(pd.Series(groups).groupby(groups).cumcount().to_numpy(), kind="stable")

@@ -19,6 +19,7 @@ from keras_condnets import models, zoo
 from keras_condnets.data import Dataset, ImageSource, ReadOptions, synthetic
 from keras_condnets.data.images.regions import Reader, at_size, fill_nodata, window_of
 from keras_condnets.data.images.volume import Slice
+from keras_condnets.data.splits import interleaved
 from keras_condnets.errors import InputError, require_count
 from keras_condnets.inference.inputs import Inputs, Item, list_items
 from keras_condnets.inference.predictor import BATCH_PIXELS, working_image
@@ -129,6 +130,8 @@ def _openers(images: Inputs | Dataset, tracer: Tracer, random: Generator) -> lis
     starts = np.concatenate([[0], np.cumsum(dataset.depths)])
     positions = random.permutation(starts[-1])
     rows = np.searchsorted(starts, positions, "right") - 1
+    evenly = interleaved(dataset.table["domain"].to_numpy()[rows])  # Or a small domain would hardly be known.
+    positions, rows = positions[evenly], rows[evenly]
     return [partial(_open_row, dataset, *pair) for pair in zip(rows, positions - starts[rows], strict=True)]
 
 

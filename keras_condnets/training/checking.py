@@ -15,8 +15,8 @@ from PIL import Image
 
 from keras_condnets.data import IGNORE, Dataset, Splits
 from keras_condnets.data.dataset import sensors_of
+from keras_condnets.data.splits import interleaved
 from keras_condnets.errors import InputError, as_path
-from keras_condnets.evaluation.scoring import interleaved
 from keras_condnets.inference.overlays import class_color, overlay
 from keras_condnets.layers import Description
 from keras_condnets.storage import refuse_to_overwrite, staged, write_json

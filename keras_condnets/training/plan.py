@@ -11,9 +11,9 @@ import numpy as np
 
 from keras_condnets import data, zoo
 from keras_condnets.data import Dataset, Splits
+from keras_condnets.data.splits import interleaved
 from keras_condnets.errors import InputError, unknown
 from keras_condnets.evaluation.provenance import with_metadata_domains
-from keras_condnets.evaluation.scoring import interleaved
 from keras_condnets.layers import Description
 from keras_condnets.models import ARCHITECTURES, describe
 from keras_condnets.tasks import TASKS, Task

@@ -8,8 +8,8 @@ from scipy import stats
 from keras_condnets.data import IGNORE, Dataset
 from keras_condnets.data.images.regions import whole
 from keras_condnets.data.listing import WINDOW
+from keras_condnets.data.splits import interleaved
 from keras_condnets.data.volumes import VolumeDataset
-from keras_condnets.evaluation.scoring import interleaved
 from keras_condnets.tasks import TASKS
 from keras_condnets.types import Array
 

@@ -12,8 +12,8 @@ from pydantic import Field
 
 from keras_condnets.config import Settings
 from keras_condnets.data import Dataset
+from keras_condnets.data.splits import interleaved
 from keras_condnets.evaluation.report import counted
-from keras_condnets.evaluation.scoring import interleaved
 from keras_condnets.layers import NeighborhoodSimilarity
 from keras_condnets.models.pretrained import backbone_layers
 from keras_condnets.models.receptive_field import calls

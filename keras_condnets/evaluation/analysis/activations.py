@@ -12,6 +12,7 @@ from keras import ops
 from keras_condnets import models, zoo
 from keras_condnets.data import DataOptions, Dataset, load_unlabelled
 from keras_condnets.data.images.regions import fill_nodata
+from keras_condnets.data.splits import interleaved
 from keras_condnets.errors import InputError, require_count, require_type, unknown
 from keras_condnets.evaluation.provenance import (
     Origin,
@@ -20,7 +21,6 @@ from keras_condnets.evaluation.provenance import (
     require_model_and_data,
     with_metadata_domains,
 )
-from keras_condnets.evaluation.scoring import interleaved
 from keras_condnets.inference.predictor import working_image
 from keras_condnets.models.graph import all_layers, tap
 from keras_condnets.tasks import Task, task_of
