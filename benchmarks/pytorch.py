@@ -33,7 +33,7 @@ BATCH = 16
 def own_jobs(name: str, side: int, precision: str) -> tuple[Callable[[], object], Callable[[], object]]:
     """A step of `train`, and the forward pass of `predict`."""
     images = np.random.default_rng(0).integers(256, size=(40, side, side, 3), dtype="uint8")
-    start = {"from": name, "input_size": side, "options": {"weights": False} if "dinov2" in name else {}}
+    start = {"from": name, "input_size": side}
     training = {"batch_size": BATCH, "precision": precision}
     recipe = kc.training.Recipe.parse({"data": {"source": "noise"}, "model": start, "training": training})
     plan = make_plan(recipe, kc.data.from_arrays("noise", {"image": images, "label": np.arange(40) % 10}))
@@ -59,7 +59,7 @@ def classifiers(peer: Peer) -> Rows:
 def rasters(peer: Peer) -> Rows:
     yield ["Side", "Ours, ms", "MONAI, ms", "Times as fast"]
     model = kc.models.unet(widths="small")
-    for side in (1000, 3000):
+    for side in (1000, 2500):
         with tempfile.TemporaryDirectory() as folder:
             write_raster(path := Path(folder, "scene.tif"), side, 0.3, strips=False)
             runs = {

@@ -12,7 +12,6 @@ from pathlib import Path
 import rasterio
 import torch
 import torchvision
-from monai.inferers import sliding_window_inference
 from torch import nn
 
 Job = Callable[[], object]
@@ -64,6 +63,9 @@ class Level(nn.Module):
 
 def raster(path: str, widths: list[int], window: int) -> Job:
     """From a GeoTIFF to its mask on disk, at MONAI's default overlap."""
+    torch.jit.interface = lambda cls: cls  # MONAI needs it to import, for a network of its own. PyTorch has dropped it.
+    from monai.inferers import sliding_window_inference
+
     model = nn.Sequential(Level(3, *widths), nn.Conv2d(widths[0], 2, 1)).eval()
 
     def run() -> None:

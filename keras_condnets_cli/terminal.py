@@ -22,9 +22,8 @@ console = Console(markup=False, highlight=False, emoji=False, width=None if sys.
 @contextmanager
 def library(trains: bool = False) -> Iterator[None]:
     """Inside, import and use `keras_condnets`. An error that the user can fix ends the command with no traceback."""
-    if trains and sysconfig.get_platform() == "linux-x86_64" and "tensorflow" not in sys.modules:
-        # TensorFlow turns these kernels on only for the newest processors. On others too, they shorten a step.
-        os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
+    if "tensorflow" not in sys.modules:
+        _tune_tensorflow(trains)
     try:
         mistake = _import_quietly()
         try:
@@ -36,6 +35,16 @@ def library(trains: bool = False) -> Iterator[None]:
         _stop(f"Error: Out of memory. {error}".rstrip())
     except KeyboardInterrupt:
         _stop("Interrupted.", 128 + signal.SIGINT)
+
+
+def _tune_tensorflow(trains: bool) -> None:
+    """Settings of the whole process, which a command may make and a library may not."""
+    # Otherwise each large feature map comes fresh from the system, and its page faults take a quarter of the time.
+    os.environ.setdefault("TF_CPU_ALLOCATOR_USE_BFC", "true")
+    os.environ.setdefault("TF_CPU_BFC_MEM_LIMIT_IN_MB", str(2**22))  # In effect none. Its own is 64 GB.
+    if trains and sysconfig.get_platform() == "linux-x86_64":
+        # TensorFlow turns these kernels on only for the newest processors. On others too, they shorten a step.
+        os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
 
 
 def _import_quietly() -> type[Exception]:
