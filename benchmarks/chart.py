@@ -1,4 +1,4 @@
-"""Draw the first table of docs/performance.md: python benchmarks/chart.py"""
+"""Draw the table of NSL in docs/performance.md: python benchmarks/chart.py"""
 
 import re
 from itertools import groupby

@@ -194,7 +194,7 @@ def share(sources: dict[str, Any], wanted: str) -> str:
     return f"{100 * np.mean([one['flagged'] / one['images'] for one in chosen]):.1f}" if chosen else ""
 
 
-def speed(names: Sequence[str], rounds: int = 9) -> None:
+def speed(names: Sequence[str], rounds: int = 21) -> None:
     """The CPU time of `kc.predict` on arrays, with the summary and without. They take turns."""
     record, random = {}, np.random.default_rng(0)
     for name in names:
@@ -224,4 +224,4 @@ if __name__ == "__main__":
     commands: dict[str, Callable[[Sequence[str]], None]] = {"fit": fit, "flags": flags, "speed": speed}
     if not sys.argv[1:] or sys.argv[1] not in commands:
         sys.exit(__doc__)
-    commands[sys.argv[1]](sys.argv[2:] or [name for name in kc.zoo.list_models() if name.partition("_")[0] in SCOPES])
+    commands[sys.argv[1]](sys.argv[2:] or kc.zoo.list_models())

@@ -2,10 +2,9 @@
 
 python benchmarks/objects.py [speed] [memory] [outlines] [diameters]
 
-The data is xBD, and what tuning/nuclei_instances/data.py makes.
+The data is what tuning/buildings/data.py and tuning/nuclei_instances/data.py make.
 """
 
-import json
 import multiprocessing
 import os
 import resource
@@ -127,24 +126,26 @@ class Replay:
 
 
 def outlines() -> Rows:
-    """The polygons of `buildings_conditional`, drawn again and scored as objects, on every 32nd tile of xBD."""
-    paths, network = sorted(DATA.glob("xbd/images/*.png"))[::32], Replay("buildings_conditional")
-    labels = (json.loads((DATA / f"xbd/polygons/{path.stem}.json").read_text())["features"]["xy"] for path in paths)
-    truths = [_drawn([shapely.from_wkt(feature["wkt"]) for feature in features]) for features in labels]
-    yield ["Options", "Polygons", "Buildings", "Median vertices", "F-score"]
-    for options in ({}, {"min_area": 30}, {"min_area": 30, "simplify": 1}, {"min_area": 30, "square": True}):
+    """Polygons, drawn again and scored as objects, on every fifth of the xBD images that the entries are tested on."""
+    tests = kc.data.load(DATA / "buildings/instances.csv", kc.data.DataOptions(where={"split": "test"}))
+    tests = tests.select(slice(None, None, 5))
+    images, truths = (list(map(read, range(len(tests)))) for read in (tests.image, tests.target))
+    networks = {name: Replay(name) for name in ("buildings_conditional", "buildings_instances")}
+    yield ["Model", "Options", "Polygons", "Buildings", "Median vertices", "F-score"]
+    for name, options in [*((name, {}) for name in networks), ("buildings_instances", {"square": True})]:
         counts, vertices = np.zeros(3, int), []
         with tempfile.TemporaryDirectory() as folder:
-            results = kc.predict(network, paths, folder, tile=2048, pixel_size=0.5, geojson=True, **options)
+            results = kc.predict(networks[name], images, folder, tile=2048, pixel_size=0.5, geojson=True, **options)
             for result, truth in zip(results, truths, strict=True):
                 shapes = shapely.get_parts(shapely.from_geojson(result.files["geojson"].read_text()))
-                counts += compare_objects(_drawn(shapes), truth)[0]["counts"]
+                counts += compare_objects(_drawn(shapes, truth.shape), truth)[0]["counts"]
                 vertices += list(shapely.get_num_coordinates(shapes) - 1)
-        yield [options, *counts[1:], f"{np.median(vertices):.0f}", f"{200 * counts[0] / counts[1:].sum():.1f}"]
+        yield [name, options, *counts[1:], f"{np.median(vertices):.0f}", f"{200 * counts[0] / counts[1:].sum():.1f}"]
 
 
-def _drawn(shapes: Iterable[shapely.Geometry]) -> Array:
-    return rasterize([(shape, number) for number, shape in enumerate(shapes, 1)], (1024, 1024), dtype="int32")
+def _drawn(shapes: Iterable[shapely.Geometry], size: tuple[int, ...]) -> Array:
+    numbered = [(shape, number) for number, shape in enumerate(shapes, 1)]
+    return rasterize(numbered, size, dtype="int32") if numbered else np.zeros(size, np.int32)
 
 
 def diameters() -> Rows:

@@ -98,7 +98,8 @@ class Tracer:
             if self.dense:
                 x = self._by_cell(self._by_cell(x, images, 1), images, 2)
             else:
-                x = tf.reduce_mean(x, list(range(1, len(x.shape) - 1)))
+                for _ in x.shape[1:-1]:  # One axis at a time, because whole rows are long enough to vectorise.
+                    x = tf.reduce_mean(x, 1)
             parts.append(x[..., ::step])
         features = tf.concat(parts, axis=-1)
         return tf.nn.avg_pool2d(features, WINDOW, 1, "SAME") if self.dense else features
