@@ -28,6 +28,7 @@ from keras_condnets.inference.inputs import NOVELTY, TABLE, Inputs, Item, is_sin
 from keras_condnets.inference.ledger import Entry, Folder, job_settings
 from keras_condnets.inference.network import Network, assumptions, fingerprint, has_stale_summary
 from keras_condnets.inference.novelty import LARGE, NoveltyTally, as_cells, read_tiles, write_tiles
+from keras_condnets.inference.patch_maps import PatchMapWriter, needs_map
 from keras_condnets.inference.predictor import InferenceStep, Predictor, Steps, run_overlapped, then
 from keras_condnets.inference.vectors import Outlining
 from keras_condnets.inference.volumes import volume_writer
@@ -35,10 +36,8 @@ from keras_condnets.inference.writers import (
     InstancesWriter,
     LabelWriter,
     MaskWriter,
-    PatchMapWriter,
     PointsWriter,
     Writer,
-    needs_map,
 )
 from keras_condnets.layers.sensor import ValueRange
 from keras_condnets.storage import sha256

@@ -10,7 +10,7 @@ from keras_condnets.errors import InputError
 from keras_condnets.layers import BackboneInput
 from keras_condnets.models.graph import Rewriter, all_layers
 from keras_condnets.models.pretrained import Start, pretrained_layers
-from keras_condnets.types import Array, PathLike, Tensor
+from keras_condnets.types import PathLike, Tensor
 
 
 def detach_backbone(model: keras.Model) -> tuple[keras.Model, str]:
@@ -22,7 +22,7 @@ def detach_backbone(model: keras.Model) -> tuple[keras.Model, str]:
     unchanged = {
         layer
         for layer, _ in pretrained_layers(model)
-        if layer.weights and all(map(np.array_equal, layer.get_weights(), _published(start, layer), strict=True))
+        if layer.weights and all(map(np.array_equal, layer.get_weights(), start.published(layer), strict=True))
     }
     return _Detacher(name, unchanged).rewrite(model), name
 
@@ -32,15 +32,7 @@ def attach_backbone(model: keras.Model, weights: PathLike = "pretrained") -> ker
     absent = next((layer for layer in all_layers(model) if isinstance(layer, AbsentLayer)), None)
     if absent is None:
         return model
-    start, restored = Start(absent.backbone, weights), dict[keras.Layer, keras.Layer]()
-    model = _Attacher(restored).rewrite(model)
-    for layer in restored.values():
-        layer.set_weights(_published(start, layer))
-    return model
-
-
-def _published(start: Start, layer: keras.Layer) -> list[Array]:
-    return [start.backbone.read(start.tensors, layer.name, variable.name) for variable in layer.weights]
+    return _Attacher(Start(absent.backbone, weights)).rewrite(model)
 
 
 @keras.saving.register_keras_serializable(package="keras_condnets")
@@ -76,13 +68,16 @@ class _Detacher(Rewriter):
 
 
 class _Attacher(Rewriter):
-    def __init__(self, restored: dict[keras.Layer, keras.Layer]) -> None:
+    def __init__(self, start: Start) -> None:
         super().__init__()
-        self.restored = restored
+        self.start, self.restored = start, dict[keras.Layer, keras.Layer]()
 
     def apply(self, layer: keras.Layer, *args: Any, **kwargs: Any) -> Any:
         if not isinstance(layer, AbsentLayer):
             return super().apply(layer, *args, **kwargs)
-        if layer not in self.restored:
-            self.restored[layer] = keras.saving.deserialize_keras_object(json.loads(layer.original), safe_mode=True)
-        return self.restored[layer](*args, **kwargs)
+        if layer in self.restored:
+            return self.restored[layer](*args, **kwargs)
+        real = self.restored[layer] = keras.saving.deserialize_keras_object(json.loads(layer.original), safe_mode=True)
+        outputs = real(*args, **kwargs)
+        real.set_weights(self.start.published(real))
+        return outputs

@@ -77,13 +77,16 @@ class Start:
                 start += channels * factor**2
         return maps
 
+    def published(self, layer: keras.Layer) -> list[Array]:
+        """The weights of one of the backbone's layers."""
+        return [self.backbone.read(self.tensors, layer.name, variable.name) for variable in layer.weights]
+
     def finish(self, model: keras.Model, channels: int) -> keras.Model:
         """Fill in the backbone's layers, fit the model to `channels`, and freeze what is not to learn."""
         own = [layer for layer in model.layers if re.fullmatch(self.backbone.layers, layer.name)]
         self.marker.layer_names = tuple(layer.name for layer in own)
         for layer in own if self.tensors else ():
-            for variable in layer.weights:
-                variable.assign(self.backbone.read(self.tensors, layer.name, variable.name))
+            layer.set_weights(self.published(layer))
         if channels != model.inputs[0].shape[-1]:
             model = adapt(model, channels=channels)
         if self.fine_tuning == "low_rank":

@@ -16,8 +16,8 @@ from keras_condnets.data.survey import identity_of
 from keras_condnets.errors import InputError
 from keras_condnets.inference import Predictor
 from keras_condnets.inference.inputs import Item
+from keras_condnets.inference.patch_maps import GLASS, LEAST_TISSUE, needs_map
 from keras_condnets.inference.predictor import working_image
-from keras_condnets.inference.writers import GLASS, LEAST_TISSUE, needs_map
 from keras_condnets.tasks import Task
 from keras_condnets.tasks.task import working_size
 from keras_condnets.types import Array, Size

@@ -72,7 +72,7 @@ class Backbone:
 
 
 def hub_timeout() -> float:
-    """Bounds that setting. Some mirrors ask for decades, which overflows in the HTTP client when it connects."""
+    """Cap `HF_HUB_ETAG_TIMEOUT`, and give it. Some mirrors ask for decades, which overflows in the HTTP client."""
     from huggingface_hub import constants
 
     constants.HF_HUB_ETAG_TIMEOUT = min(constants.HF_HUB_ETAG_TIMEOUT, LONGEST_TIMEOUT)
