@@ -36,7 +36,7 @@ def baseline_plan(default: Plan) -> Plan:
 def main(recipe: str, out: Path) -> None:
     plan = baseline_plan(make_plan(kc.training.Recipe.of(recipe)))
     model, began = build_model(plan), time.monotonic()
-    rate = keras.optimizers.schedules.CosineDecay(0, plan.steps, warmup_target=5e-4, warmup_steps=plan.steps // 20)
+    rate = keras.optimizers.schedules.CosineDecay(0.0, plan.steps, warmup_target=5e-4, warmup_steps=plan.steps // 20)
     model.compile(keras.optimizers.AdamW(rate), keras.losses.SparseCategoricalCrossentropy(ignore_class=IGNORE))
     with closing(batches(plan, model)) as stream:
         model.fit(((x["images"], x["targets"]) for x in stream), steps_per_epoch=plan.steps, shuffle=False, verbose=2)
