@@ -135,12 +135,6 @@ def pretrained_layers(model: keras.Model) -> Iterator[tuple[keras.Layer, Backbon
             yield layer, backbone_named(marker.backbone)
 
 
-def layers_below(model: keras.Model, blocks: int | None) -> list[keras.Layer]:
-    """The layers of a pretrained transformer that lie below its last so many `blocks`."""
-    found = pretrained_layers(model) if blocks else ()
-    return [layer for layer, backbone in found if backbone.blocks_above(layer.name) >= (blocks or 0)]
-
-
 def unfreeze(model: keras.Model, backbone: bool = False) -> None:
     """Undo `freeze`, which `model.trainable = True` does not: Keras ignores it when the flag is already set.
 

@@ -30,8 +30,7 @@ PRETRAINED = {"label": BACKBONE, "values": BACKBONE, "mask": f"unet_{BACKBONE}",
 WORK, VALIDATION_WORK = 52e12, 2e12
 """Floating-point operations for training, and for each pass over the validation data. Two cores do 7e12 a minute."""
 EPOCHS, MOST_PASSES = 3, 40
-FINE_TUNING = {"learning_rate": 6e-4, "layer_decay": 0.9, "tuned_blocks": 6}
-"""Half of the blocks need no backward pass, so a step is the work of two forward passes and not of three."""
+FINE_TUNING = {"learning_rate": 3e-4, "layer_decay": 0.8}
 THIN, THICK = 8, 24
 """In pixels: objects thinner than the first need full resolution, and those thicker than the second can be shrunk."""
 CROP, ENLARGED = 256, 336
@@ -105,18 +104,18 @@ def _forward_work(side: float) -> float:
 
 
 def _for_labels(recipe: Recipe, train: Dataset, reasons: list[str]) -> Recipe:
-    """A linear probe, and then the backbone's upper blocks at a low rate."""
+    """A linear probe, and then the backbone's blocks at a low rate."""
     side = recipe.model.input_size or PATCH * int(np.clip(round(_median_side(train) / PATCH), 6, 12))
     work, size = _forward_work(side), recipe.training.batch_size or 16
     has_classes = TASKS[train.task].target == "label"  # The probe and the test of symmetry go by them.
     probe = min(len(train), 150 * len(train.class_names), int(WORK / 4 / work)) * has_classes
-    steps = min((WORK - probe * work) / (2 * work), MOST_PASSES * train.depths.sum()) / size
+    steps = min((WORK - probe * work) / (3 * work), MOST_PASSES * train.depths.sum()) / size
     flip = recipe.augment.flip if recipe.augment else safe_flips(train, dense=False) if has_classes else "none"
     if not recipe.augment:
         reasons.append(_FLIP_REASONS[flip])
     if not recipe.training.steps_per_epoch:
         first = "The head is fitted first, and then the" if probe else "The"
-        reasons.append(f"Images are resized to {side} px. {first} backbone's upper half is fine-tuned.")
+        reasons.append(f"Images are resized to {side} px. {first} backbone is fine-tuned.")
     training = _schedule(steps, size, VALIDATION_WORK / work) | {"probe": probe} | FINE_TUNING
     if has_classes and recipe.training.balance_classes is None:  # Each step then has rare examples to learn from.
         training |= {"oversample": 1, "balance_classes": 0}

@@ -112,7 +112,6 @@ class Training(Settings):
     xla: bool | None = None
     probe: NonNegativeInt | None = None
     layer_decay: float | None = Field(None, gt=0, le=1)
-    tuned_blocks: PositiveInt | None = None
     oversample: Share | None = None
     reuse: int | None = Field(None, ge=1, le=100)
     validation_crops: NonNegativeInt | None = None

@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from keras_condnets.errors import InputError
 from keras_condnets.models.graph import all_layers, with_policy
-from keras_condnets.models.pretrained import layers_below, pretrained_layers
+from keras_condnets.models.pretrained import pretrained_layers
 from keras_condnets.runtime import has_bfloat16
 from keras_condnets.training.batches import Batch
 from keras_condnets.training.distribute import Cluster
@@ -92,12 +92,9 @@ class Descent:
                 for layer, backbone in pretrained_layers(self.model)
                 for variable in layer.weights
             }
-            # With no gradient asked of these, the backward pass ends above them.
-            still = {id(x) for layer in layers_below(self.model, settings.tuned_blocks) for x in layer.weights}
             by_share: dict[float, list[keras.Variable]] = defaultdict(list)
             for variable in (variable for part in self.objective.parts for variable in part.trainable_weights):
-                if id(variable) not in still:
-                    by_share[shares.get(id(variable), 1)].append(variable)
+                by_share[shares.get(id(variable), 1)].append(variable)
             self.groups = [_Group(share, group, _optimizer(settings, group)) for share, group in by_share.items()]
         # XLA's convolutions are slower than oneDNN's on a CPU, and it cannot compile across replicas.
         xla = bool(tf.config.list_physical_devices("GPU")) if settings.xla is None else settings.xla

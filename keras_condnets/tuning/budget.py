@@ -15,7 +15,7 @@ from keras_condnets.data import Dataset
 from keras_condnets.data.splits import interleaved
 from keras_condnets.evaluation.report import counted
 from keras_condnets.layers import NeighborhoodSimilarity
-from keras_condnets.models.pretrained import backbone_layers, layers_below
+from keras_condnets.models.pretrained import backbone_layers
 from keras_condnets.models.receptive_field import calls
 from keras_condnets.tasks import TASKS
 from keras_condnets.training import Recipe
@@ -50,8 +50,6 @@ class Cost:
     @classmethod
     def of(cls, plan: Plan, model: keras.Model) -> Self:
         frozen, forward, training, layers = set(backbone_layers(model, "frozen")), 0.0, 0.0, 0
-        still, wanted = set(layers_below(model, plan.recipe.training.tuned_blocks)), plan.recipe.model
-        passes = 2 if wanted.neighborhood or wanted.conditional else 1  # Their gradients go through the still layers.
         for layer, output, field in calls(model):
             *axes, channels = output.shape[1:] or [1]
             positions = math.prod(axes) if all(axes) else (plan.input_size / field.stride) ** 2
@@ -62,7 +60,7 @@ class Cost:
             pairs = layer.size**2 * layer.input.shape[-1] if isinstance(layer, NeighborhoodSimilarity) else 0
             seconds = positions * (2 * kernels * OPERATION + (channels or 1) * VALUE + pairs * PAIR)
             forward, layers = forward + seconds, layers + 1
-            training += seconds * (1 / plan.reuse if layer in frozen else passes if layer in still else 3)
+            training += seconds * (1 / plan.reuse if layer in frozen else 3)
         task, reading = TASKS[plan.description.task](plan.description), PIXEL * plan.input_size**2
 
         def crops(*parts: Dataset) -> float:

@@ -158,11 +158,6 @@ def test_each_block_learns_at_a_share_of_the_rate_of_the_one_above(stripes, onli
     assert largest / np.abs(move["head/kernel"]).max() == pytest.approx(0.1 * 0.5 ** np.arange(4)[::-1], rel=0.05)
 
 
-def test_only_the_last_blocks_learn(stripes, online):
-    (move,) = moves(Recipe.of(stripes, {"training.tuned_blocks": 2, "training.precision": "float32"}), [3])
-    assert [bool(np.any(move.get(f"vit_{block}_fc2/kernel"))) for block in range(4)] == [False, False, True, True]
-
-
 def test_the_default_draws_a_rare_class_as_often_as_a_common_one(online, tmp_path, noise):
     plan = plan_for(tmp_path, BRIEF, image=noise((100, 8, 8)), label=np.arange(100) % 5 == 0)
     assert np.mean([batch["targets"] for batch in batches(plan, build_model(plan))]) == pytest.approx(0.5, abs=0.1)
