@@ -1,3 +1,6 @@
+import os
+from pathlib import Path
+
 import numpy as np
 import pytest
 from skimage.data import immunohistochemistry
@@ -40,25 +43,36 @@ def recipe_of(name):
 QUICK = ("til_conditional",)
 
 
+RESCORED = {"CHASE_DB1", "usps", "aerial", "til_brca_m2c", "til_monusac"}
+"""The datasets on which every run of the tests scores the entries. The others take minutes."""
+
+
 def scored_sets():
-    """Each entry with each of its test sets: `None` for the test rows of `[data]`, or the number of a `[[test]]`."""
+    """Each entry with each of its test sets: `None` for the test rows of `[data]`, or the number of a `[[test]]`.
+
+    One whose data is missing is not marked as slow, so that it is skipped by name.
+    """
     for name in kc.zoo.list_models():
-        marks = marks_of(name, QUICK)
-        if kc.zoo.card(name)["data"]["examples"]["test"]:
-            yield pytest.param(name, None, id=f"{name}-own", marks=marks)
-        for number, table in enumerate(recipe_of(name).test):
-            yield pytest.param(name, number, id=f"{name}-{table.name or table.source.partition('/')[2]}", marks=marks)
+        recipe = recipe_of(name)
+        tables = ({None: recipe.data} if kc.zoo.card(name)["data"]["examples"]["test"] else {}) | dict(
+            enumerate(recipe.test)
+        )
+        for number, table in tables.items():
+            source = Path(os.path.expandvars(table.source))
+            is_slow = source.exists() and table.source.split("/")[1] not in RESCORED
+            title = "own" if number is None else table.name or table.source.partition("/")[2]
+            yield pytest.param(name, number, id=f"{name}-{title}", marks=marks_of(name, () if is_slow else None))
 
 
-def require_data(table, data_root):
+def require_data(name, table, data_root):
     if not (data_root / (source := table.source.partition("/")[2])).exists():
-        pytest.skip(f"needs {source} in KERAS_CONDNETS_DATA")
+        pytest.skip(f"{name} needs {source} in KERAS_CONDNETS_DATA")
 
 
 @pytest.mark.parametrize(("name", "number"), list(scored_sets()))
 def test_the_scores_on_the_card_are_what_the_model_gets(name, number, data_root):
     recipe = recipe_of(name)
-    require_data(recipe.data if number is None else recipe.test[number], data_root)
+    require_data(name, recipe.data if number is None else recipe.test[number], data_root)
     predictor = kc.inference.Predictor(kc.zoo.load(name))
     if number is None:
         dataset = make_plan(recipe.updated({"test": []})).splits.test
@@ -72,7 +86,7 @@ def test_the_scores_on_the_card_are_what_the_model_gets(name, number, data_root)
 @pytest.mark.parametrize("name", entries(QUICK))
 def test_an_entry_knows_the_images_that_it_was_trained_and_validated_on(name, data_root):
     recipe, record = recipe_of(name), kc.zoo.card(name)["data"]
-    require_data(recipe.data, data_root)
+    require_data(name, recipe.data, data_root)
     plan, seen = make_plan(recipe.updated({"test": []})), seen_images(kc.zoo.load(name))
     assert plan.fingerprint == record["fingerprint"]
     for (part, count), use in zip(record["examples"].items(), ("trained", "validated", ""), strict=True):
