@@ -50,10 +50,11 @@ DEFAULT = """## The default
 What [`train`](training.md#the-default) gives when it is told only the data, the split and the pixel size. The recipes
 are in [`tuning/default`](../tuning/default), and each run's card in its `results` folder."""
 DEFAULT_METHOD = """\
-- Each figure is from one run with one seed. Three variants of the default were scored on the mitoses, and one on each
+- Each figure is from one run with one seed. Four variants of the default were scored on the mitoses, and one on each
   other test. The lymphocytes and sketches were run with weaker colour changes than the default has (0.4 for 0.6). The
   backbone was chosen knowing how prototypes scored on these same tests, so expect somewhat less on your data.
-- The recipes without a row have not been run, and nor has the stock ResNet-50 of `tuning/default/baseline.py`.
+- Stock ResNet-50 is Keras's `fit` from ImageNet weights, for the same time and on the same batches
+  (`tuning/default/baseline.py`). Its one learning rate was not tuned. Where its cell is empty, it has not been run.
 - Minutes are wall-clock for training and validation in float32, on two cores that other jobs shared at times.
 - Published: the best of Banerjee et al. (2025) on each set of mitoses, and a U-Net of `bob.ip.binseg` on vessels."""
 ZOO = """## The zoo
@@ -103,15 +104,22 @@ def overview(cards: list[Any]) -> str:
     return table(["Name", "Task", "Parameters", "Test scores in % (without the method)"], [*map(row, cards)])
 
 
+def score_in(path: Path, domain: str, metric: str) -> str:
+    """Empty if there is no such card."""
+    if not path.exists():
+        return ""
+    card = read(path)
+    return f"{100 * (card['scores'] | {'pooled': card['pooled_test']})[domain][metric]:.1f}"
+
+
 def default() -> str:
     rows = []
     for title, run, domain, metric, published in DEFAULT_RUNS:
         if (path := ROOT / f"tuning/default/results/{run}.json").exists():
-            card = read(path)
-            score = (card["scores"] | {"pooled": card["pooled_test"]})[domain][metric]
-            minutes = card["run"]["seconds"] / 60
-            rows.append([title, metric.replace("_", " "), f"{100 * score:.1f}", published, f"{minutes:.0f}"])
-    return table(["Unseen domain", "Metric", "Default", "Published", "Minutes"], rows)
+            own, stock = (score_in(card, domain, metric) for card in (path, path.parents[1] / "baselines" / path.name))
+            minutes = read(path)["run"]["seconds"] / 60
+            rows.append([title, metric.replace("_", " "), own, stock, published, f"{minutes:.0f}"])
+    return table(["Unseen domain", "Metric", "Default", "Stock ResNet-50", "Published", "Minutes"], rows)
 
 
 def entry(card: Any) -> str:
