@@ -68,7 +68,8 @@ class SelectionRule:
         self._dataset = self._sources = read_data(self._recipe)
         self.backbones = self._backbones(table.backbone)
         first = {"model.from": self.backbones[0]} if self.backbones else {}
-        self._recipe, self.notes = with_start(self._recipe.updated(first), self._dataset)
+        start = with_start(self._recipe.updated(first), self._dataset, carries_over=not table.learning_rate)
+        self._recipe, self.final, self.notes = start
         self.start, self.folds = self._recipe.model.start, list[str]()
         self.shorten(Budget())
         if self.rule == "held_out":
@@ -201,9 +202,10 @@ class HyperModel(keras_tuner.HyperModel):
         self.objective = keras_tuner.Objective("score", "max")
 
     def recipe(self, hp: keras_tuner.HyperParameters | Values) -> Recipe:
-        """The recipe with these hyperparameters, for `train`. Its test data is back in place."""
+        """The recipe with these hyperparameters, for `train`: with its test data, and the start that `train` takes."""
         values = self.space.tidy(hp if isinstance(hp, dict) else hp.values)
-        return self.search.recipe.updated({"model.from": self.selection.start} | self.space.changes(values))
+        start = {"model.from": self.selection.start} | self.selection.final
+        return self.search.recipe.updated(start | self.space.changes(values))
 
     def build(self, hp: keras_tuner.HyperParameters) -> keras.Model:
         with self._given.active():

@@ -118,7 +118,7 @@ class Design:
         self._datasets: dict[str, Dataset] = {}
         # Naming metadata makes a recipe conditional, but here it is the arms that say which are.
         recipe = study.recipe.updated({"model.conditional": bool(study.model.conditional)})
-        self._recipe, self.notes = with_start(recipe, self.dataset(recipe))
+        self._recipe, self._final, self.notes = with_start(recipe, self.dataset(recipe), not study.study.arms)
         self.plain = self.plan(self._recipe.updated(PLAIN))
         self._domains = source_domains(self.dataset(self._recipe), self.plain)
         self.folds = self._choose_folds()
@@ -169,7 +169,7 @@ class Design:
 
     def recipe(self, arm: str) -> Recipe:
         """For `train`: at full length, and with no fold held out."""
-        return self._recipe.updated(self.arms[arm])
+        return self._recipe.updated(self.arms[arm] | self._final)
 
     def _start_of(self, arm: str) -> str:
         return PurePath(self.arms[arm].get("model.from", "")).name

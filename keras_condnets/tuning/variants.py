@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Literal, NamedTuple, Self
 
 import keras
 import pandas as pd
@@ -18,10 +18,8 @@ from keras_condnets.layers import AuxiliaryNetwork, ConditionalNormalization, Ne
 from keras_condnets.models import ARCHITECTURES
 from keras_condnets.models.graph import all_layers
 from keras_condnets.storage import IDENTITY, Identity, OutputFolder, read_record, sha256
-from keras_condnets.tasks import TASKS
 from keras_condnets.training import Recipe
 from keras_condnets.training.build import build_model
-from keras_condnets.training.defaults import BACKBONE, PRETRAINED
 from keras_condnets.training.plan import Plan, make_plan, starting_model
 from keras_condnets.training.recipe import expand
 from keras_condnets.training.sources import is_held
@@ -99,22 +97,33 @@ class Experiment(Recipe):
         return Recipe.parse(self.model_dump(include=set(Recipe.model_fields), by_alias=True, exclude_none=True))
 
 
-def with_start(recipe: Recipe, dataset: Dataset) -> tuple[Recipe, list[str]]:
-    """The recipe with the start that all its variants share, and a note if that was left open.
+class Start(NamedTuple):
+    recipe: Recipe
+    """With the start that all its variants share."""
+    final: Changes
+    """What puts the best variant on the start that `train` would take."""
+    notes: list[str]
 
-    It is the small network, since half an hour is too short for many runs of a pretrained backbone. That also does not
-    depend on what can be downloaded. Only options of the backbone ask for it.
+
+def with_start(recipe: Recipe, dataset: Dataset, carries_over: bool) -> Start:
+    """An open start becomes the small network, since half an hour is too short for many runs of a pretrained backbone.
+
+    That also does not depend on what can be downloaded. Only options of the backbone ask for it. But the backbone is
+    worth more than either method, so the recipe that is recommended has it, if what is varied `carries_over`.
     """
     if recipe.model.start is not None:
-        return recipe, []
-    start = make_plan(recipe.updated(PLAIN), dataset, pretrained=bool(recipe.model.options)).recipe.model.start
-    note = f"Every run starts from {start}."
-    if (better := PRETRAINED.get(TASKS[dataset.task].target)) and not str(start).endswith(BACKBONE):
-        note = (
-            f"Every run trains {start} from scratch, which is quick. `train` alone starts from {better}, which usually "
-            f"generalises better: --from {better} does so here."
-        )
-    return recipe.updated({"model.from": start}), [note]
+        return Start(recipe, {}, [])
+    plain = recipe.updated(PLAIN)
+    start = make_plan(plain, dataset, pretrained=bool(recipe.model.options)).recipe.model.start
+    default = make_plan(plain, dataset).recipe
+    shared, better = recipe.updated({"model.from": start}), default.model.start
+    if better == start:
+        return Start(shared, {}, [f"Every run starts from {start}."])
+    note = f"Every run trains {start} from scratch, which is quick. `train` alone starts from {better}, which usually "
+    if not carries_over:
+        return Start(shared, {}, [f"{note}generalises better: --from {better} does so here."])
+    note += f"generalises better, so {BEST} does too. A gain may be smaller there: --from {better} measures it."
+    return Start(shared, {"model.from": better, "data.positive": default.data.positive}, [note])
 
 
 def recorded_in(folder: Path, overwrite: bool, newest: int = 1) -> Identity:
