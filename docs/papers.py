@@ -144,6 +144,21 @@ TABLES = [
         "the CGN rows. Unlike there, CGN does better without the metadata loss.",
     ),
     Table(
+        "A pretrained auxiliary network: buildings",
+        ["IoU", "Unseen places, pooled", "Validation", "Generalisation gap"],
+        {
+            title: [Cell("pretrained_auxiliary", arm, part) for part in ("score", "validation", "gap")]
+            for title, arm in {
+                "A light U-Net alone": "plain",
+                "DINOv2's features under its decoder": "features",
+                "Conditioned on those features": "conditioned",
+                "The same, with a loss on the coordinates": "metadata",
+            }.items()
+        },
+        "Not in the paper. DINOv2-small is frozen, and every run has 240 steps, which is few for the U-Net alone.",
+        "The gain is that of the pretrained features. Neither conditioning on them nor the metadata adds to it.",
+    ),
+    Table(
         "Conditioning from ImageNet weights: buildings",
         ["IoU", "Unseen places, pooled", "Validation", "Generalisation gap"],
         {
