@@ -56,7 +56,8 @@ DEFAULT_METHOD = """\
 - Stock ResNet-50 is Keras's `fit` from ImageNet weights, for the same time and on the same batches
   (`tuning/default/baseline.py`). Its one learning rate was not tuned. Where its cell is empty, it has not been run.
 - Minutes are wall-clock for training and validation in float32, on two cores that other jobs shared at times.
-- Published: the best of Banerjee et al. (2025) on each set of mitoses, and a U-Net of `bob.ip.binseg` on vessels."""
+- Published: the best of Banerjee et al. (2025) on each set of mitoses, and a U-Net of `bob.ip.binseg` on vessels. On
+  PACS, a ResNet-50 has a mean of 85.5 over the four domains, and 88.1 with SWAD."""
 ZOO = """## The zoo
 
 Each figure is from one run with one seed. A twin is the same recipe without the method. Times are wall-clock, on a

@@ -97,7 +97,7 @@ class Experiment(Recipe):
         return Recipe.parse(self.model_dump(include=set(Recipe.model_fields), by_alias=True, exclude_none=True))
 
 
-class Start(NamedTuple):
+class SharedStart(NamedTuple):
     recipe: Recipe
     """With the start that all its variants share."""
     final: Changes
@@ -105,25 +105,25 @@ class Start(NamedTuple):
     notes: list[str]
 
 
-def with_start(recipe: Recipe, dataset: Dataset, carries_over: bool) -> Start:
+def with_start(recipe: Recipe, dataset: Dataset, carries_over: bool) -> SharedStart:
     """An open start becomes the small network, since half an hour is too short for many runs of a pretrained backbone.
 
     That also does not depend on what can be downloaded. Only options of the backbone ask for it. But the backbone is
     worth more than either method, so the recipe that is recommended has it, if what is varied `carries_over`.
     """
     if recipe.model.start is not None:
-        return Start(recipe, {}, [])
+        return SharedStart(recipe, {}, [])
     plain = recipe.updated(PLAIN)
     start = make_plan(plain, dataset, pretrained=bool(recipe.model.options)).recipe.model.start
     default = make_plan(plain, dataset).recipe
     shared, better = recipe.updated({"model.from": start}), default.model.start
     if better == start:
-        return Start(shared, {}, [f"Every run starts from {start}."])
+        return SharedStart(shared, {}, [f"Every run starts from {start}."])
     note = f"Every run trains {start} from scratch, which is quick. `train` alone starts from {better}, which usually "
     if not carries_over:
-        return Start(shared, {}, [f"{note}generalises better: --from {better} does so here."])
+        return SharedStart(shared, {}, [f"{note}generalises better: --from {better} does so here."])
     note += f"generalises better, so {BEST} does too. A gain may be smaller there: --from {better} measures it."
-    return Start(shared, {"model.from": better, "data.positive": default.data.positive}, [note])
+    return SharedStart(shared, {"model.from": better, "data.positive": default.data.positive}, [note])
 
 
 def recorded_in(folder: Path, overwrite: bool, newest: int = 1) -> Identity:
