@@ -11,6 +11,9 @@ import pytest
 from huggingface_hub import constants as hub
 from hypothesis import HealthCheck, settings
 
+from keras_condnets.models.backbones import backbone
+from tests.tiny_transformer import register
+
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=25, suppress_health_check=list(HealthCheck)
 )
@@ -40,6 +43,14 @@ def _offline_subprocesses():
 def _online_if_marked(request, monkeypatch):
     for name, value in ONLINE.items() if request.node.get_closest_marker("huggingface") else ():
         monkeypatch.setattr(hub, name, value)
+
+
+@pytest.fixture
+def online(tmp_path, monkeypatch):
+    """A tiny transformer is downloaded as the default start. Returns a function that takes the network away again."""
+    path, download = register("dinov2_small", tmp_path, monkeypatch), backbone.download
+    monkeypatch.setattr(backbone, "download", lambda *_: path)
+    return lambda: monkeypatch.setattr(backbone, "download", download)
 
 
 @pytest.fixture(scope="session")

@@ -6,7 +6,7 @@ from typing import Any
 import keras
 from keras import layers
 
-from keras_condnets.layers.arguments import whole
+from keras_condnets.layers.arguments import number, whole
 from keras_condnets.models.backbones import backbone_named
 from keras_condnets.models.blocks import (
     Modulate,
@@ -34,6 +34,7 @@ def classifier(
     rank: int = 8,
     channels: int = 3,
     input_size: int = 224,
+    centre: float = 1.0,
     neighborhood: int | None = None,
     parallel: bool | None = None,
     normalization: Normalization | None = "batch",
@@ -48,11 +49,17 @@ def classifier(
     A transformer gives its class token and the mean of its patch tokens, and rounds `input_size` to whole patches.
     NSL is added to the stem's features, and conditioning modulates the backbone's normalisation. A frozen backbone is
     left as it is: NSL gets a small convolutional path of its own, and only what follows the backbone is modulated.
+
+    Args:
+        centre: The share of each side that the backbone sees, for patches that are cut around the object to classify.
     """
-    whole("input_size", input_size, backbone_named(backbone).patch or 32, 2048)
+    smallest = backbone_named(backbone).patch or 32
+    whole("input_size", input_size, smallest, 2048)
+    margin = int(input_size * (1 - number("centre", centre, smallest / input_size, 1)) / 2)
     normalize = Normalizer(normalization, groups, conditional=metadata is not None)
     start = Start(backbone, weights, fine_tuning, rank)
     image, x = classifier_input(num_classes, start.channels(channels), input_size)
+    x = layers.Cropping2D(margin, name="centre")(x) if margin else x
     pixels = standardize(x, imagenet=bool(start.tensors))
     x = start.vector(pixels, normalize)
     if start.frozen:

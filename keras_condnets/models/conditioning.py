@@ -27,7 +27,15 @@ HIDDEN = 64
 AUXILIARY_SIZES = ("hidden", "widths", "pool", "window")
 KINDS = {layers.BatchNormalization: "batch", layers.GroupNormalization: "group", layers.LayerNormalization: "layer"}
 NORMALIZATIONS = (*KINDS, ConditionalNormalization, ours.LocalContextNormalization)
-PREPROCESSING = (layers.Rescaling, layers.Normalization, layers.Resizing, ours.Described, ours.Resize, ours.PadToGrid)
+PREPROCESSING = (
+    layers.Rescaling,
+    layers.Normalization,
+    layers.Resizing,
+    layers.Cropping2D,
+    ours.Described,
+    ours.Resize,
+    ours.PadToGrid,
+)
 
 
 def conditionalize(

@@ -12,19 +12,20 @@ from keras_condnets.data import Dataset, Splits
 from keras_condnets.data.dataset import sensors_of
 from keras_condnets.errors import InputError, unknown
 from keras_condnets.layers import Description
+from keras_condnets.layers.arguments import number
 from keras_condnets.layers.sensor import Sensor
 from keras_condnets.models import ARCHITECTURES, describe
 from keras_condnets.models.description import NEAR
 from keras_condnets.tasks import TASKS, Task
 from keras_condnets.training.recipe import Recipe
-from keras_condnets.training.traits import measure_objects, safe_flips
+from keras_condnets.training.traits import is_centred, measure_objects, safe_flips
 from keras_condnets.types import Array, Size
 
 FEWEST_EPOCHS, MOST_EPOCHS, ENOUGH_STEPS = 10, 200, 1500
 MAX_BATCH_PIXELS = 2**28
 
 BACKBONE, PATCH = "dinov2_small", 14
-BACKBONE_OPTIONS = {"weights", "fine_tuning", "rank", "enlargement"}
+BACKBONE_OPTIONS = {"weights", "fine_tuning", "rank", "enlargement", "centre"}
 PRETRAINED = {"label": BACKBONE, "values": BACKBONE, "mask": f"unet_{BACKBONE}", "instances": f"unet_{BACKBONE}"}
 """The default start, by `Task.target`."""
 WORK, VALIDATION_WORK = 52e12, 2e12
@@ -105,9 +106,20 @@ def _forward_work(side: float) -> float:
 
 def _for_labels(recipe: Recipe, train: Dataset, reasons: list[str]) -> Recipe:
     """A linear probe, and then the backbone's blocks at a low rate."""
-    side = recipe.model.input_size or PATCH * int(np.clip(round(_median_side(train) / PATCH), 6, 12))
-    work, size = _forward_work(side), recipe.training.batch_size or 16
-    has_classes = TASKS[train.task].target == "label"  # The probe and the test of symmetry go by them.
+    wanted = recipe.model
+    has_classes = TASKS[train.task].target == "label"  # The probe and the tests of layout go by them.
+    options = {"fine_tuning": "full"} | wanted.options
+    is_open = has_classes and not (wanted.input_size or recipe.data.crop or train.slicing or "centre" in options)
+    if is_open and is_centred(train):
+        options["centre"] = 0.5
+        reasons.append(
+            "Each image has a small object at its centre, so the model looks at the middle half of each side. "
+            "If the label depends on the surroundings, pass --set model.options.centre=1."
+        )
+    centre = number("centre", options.get("centre", 1), 0.1, 1)
+    seen = PATCH * int(np.clip(round(_median_side(train) * centre / PATCH), 6, 12))
+    side = wanted.input_size or round(seen / centre)
+    work, size = _forward_work(side * centre), recipe.training.batch_size or 16
     probe = min(len(train), 150 * len(train.class_names), int(WORK / 4 / work)) * has_classes
     steps = min((WORK - probe * work) / (3 * work), MOST_PASSES * train.depths.sum()) / size
     flip = recipe.augment.flip if recipe.augment else safe_flips(train, dense=False) if has_classes else "none"
@@ -119,9 +131,8 @@ def _for_labels(recipe: Recipe, train: Dataset, reasons: list[str]) -> Recipe:
     training = _schedule(steps, size, VALIDATION_WORK / work) | {"probe": probe} | FINE_TUNING
     if has_classes and recipe.training.balance_classes is None:  # Each step then has rare examples to learn from.
         training |= {"oversample": 1, "balance_classes": 0}
-    recipe = _with_defaults(recipe, "model", {"input_size": side})
-    recipe = recipe.updated({"model.options": {"fine_tuning": "full"} | recipe.model.options})
-    varied = {"flip": flip, "shift": 0.06, "zoom": 0.15, "color": 0.6, "blur": 0.1}
+    recipe = _with_defaults(recipe, "model", {"input_size": side}).updated({"model.options": options})
+    varied = {"flip": flip, "shift": 0.06 * centre, "zoom": 0.15, "color": 0.6, "blur": 0.1}
     augment = MEASURING if TASKS[train.task].measures else varied
     return _with_defaults(recipe if recipe.augment else recipe.updated({"augment": augment}), "training", training)
 

@@ -19,6 +19,9 @@ FEWEST_PER_CLASS = 12
 """With fewer examples, an asymmetry could go unnoticed."""
 SIGNIFICANT, LARGE = 4.5, 0.25
 """An asymmetry counts from this t statistic and this effect size."""
+DISTINCT, CONCENTRATED = 1.0, 0.9
+"""An object is centred if the mean image departs from its margin by this many of an image's standard deviations, and
+this share of its squared departure lies in the central ninth."""
 
 
 def sample(dataset: Dataset, count: int, groups: Array) -> Dataset:
@@ -40,22 +43,43 @@ def safe_flips(train: Dataset, dense: bool) -> Literal["none", "horizontal", "al
         classes = np.arange(1, len(train.class_names))
         groups = [np.stack([_presence(part, i, classes) for i in range(len(part))])]
     else:
-        ranks = np.unique(train.labels, return_inverse=True)[1]
-        # Of many classes, the first so many speak for all.
-        part = train.select(ranks < SAMPLED_IMAGES // (2 * FEWEST_PER_CLASS))
-        part = sample(part, SAMPLED_IMAGES, part.labels)
-        size = THUMBNAIL, THUMBNAIL
-        images = np.stack(
-            [image.at(size, nodata=False)(whole(size)).mean(-1, keepdims=True) for image in part.sources()]
-        )
-        groups = [images[part.labels == label] for label in np.unique(part.labels)]
+        groups = _thumbnails(train)
         if np.median(list(map(len, groups))) < FEWEST_PER_CLASS:
             return "none"
-        groups.append(images)
+        groups.append(np.concatenate(groups))
     if any(_differs(group, group[:, :, ::-1]) for group in groups):
         return "none"
     has_up = train.slicing or any(_differs(group, np.rot90(group, axes=(1, 2))) for group in groups)
     return "horizontal" if has_up else "all"
+
+
+def is_centred(train: Dataset) -> bool:
+    """Whether each image is a patch around one small object, such as a cell that a person or a detector picked.
+
+    Whatever lies around it then averages out, in every class.
+    """
+    groups = [_standardised(group)[..., 0] for group in _thumbnails(train) if len(group) >= FEWEST_PER_CLASS]
+    middle = np.pad(np.ones((THUMBNAIL // 3,) * 2, bool), THUMBNAIL // 3)
+    peak, squares = 0.0, np.zeros(middle.shape)
+    for group in groups:
+        departure = (mean := group.mean(axis=0)) - np.median(mean[~middle])
+        peak = max(peak, np.abs(departure[middle]).max())
+        squares += len(group) * departure**2 - group.var(axis=0, ddof=1)  # Less what chance alone would give.
+    return bool(peak > DISTINCT and squares[middle].sum() > CONCENTRATED * squares.sum())
+
+
+def _thumbnails(train: Dataset) -> list[Array]:
+    """Small grey copies of some images of each class. Of many classes, the first so many speak for all."""
+    ranks = np.unique(train.labels, return_inverse=True)[1]
+    part = train.select(ranks < SAMPLED_IMAGES // (2 * FEWEST_PER_CLASS))
+    part, size = sample(part, SAMPLED_IMAGES, part.labels), (THUMBNAIL, THUMBNAIL)
+    images = np.stack([image.at(size, nodata=False)(whole(size)).mean(-1, keepdims=True) for image in part.sources()])
+    return [images[part.labels == label] for label in np.unique(part.labels)]
+
+
+def _standardised(images: Array) -> Array:
+    x = images.astype(np.float32)
+    return np.asarray((x - x.mean(axis=(1, 2), keepdims=True)) / (x.std(axis=(1, 2), keepdims=True) + 1e-3))
 
 
 def _presence(dataset: Dataset, i: int, classes: Array) -> Array:
@@ -85,8 +109,7 @@ def _differs(images: Array, turned: Array) -> bool:
 
 def _layout(images: Array) -> Array:
     """In each cell of a coarse grid, the mean level and the strength of edges in four directions."""
-    x = images.astype(np.float32)
-    x = (x - x.mean(axis=(1, 2), keepdims=True)) / (x.std(axis=(1, 2), keepdims=True) + 1e-3)
+    x = _standardised(images)
     down, across = np.gradient(x, axis=(1, 2))
     maps = np.concatenate([x, *map(np.abs, (down, across, down + across, down - across))], axis=-1)
     cell = THUMBNAIL // CELLS

@@ -1,6 +1,5 @@
 """Models on backbones. Those with no `huggingface` mark use tiny ones, with weights that the tests make up."""
 
-import hashlib
 from dataclasses import replace
 from functools import partial
 
@@ -9,19 +8,17 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from safetensors.numpy import save_file
 from scipy.special import erf, softmax
 
 import keras_condnets as kc
 from keras_condnets.models import classifier, split_frozen, unet
 from keras_condnets.models.backbones import BACKBONES
 from keras_condnets.models.backbones.convnext import ConvNeXt, convnext
-from keras_condnets.models.backbones.dinov2 import Transformer, dinov2
 from keras_condnets.models.pretrained import backbone_layers, pretrained_layers
 from tests.cpp_loader import run_in_cpp_loader
+from tests.tiny_transformer import TENSORS, WIDTH, register
 
 SITES = {"site": ["a", "b"]}
-WIDTH = 8
 
 
 def pattern(height, width):
@@ -29,31 +26,10 @@ def pattern(height, width):
     return (127.5 + 127.5 * np.sin(y * y / 301 + x * (c + 1) / 7)).astype("float32")[None]
 
 
-def made_up_tensors():
-    """In the names and layouts of the published files."""
-    shapes = {"embeddings.cls_token": (1, 1, WIDTH), "embeddings.position_embeddings": (1, 1370, WIDTH)}
-    affine = {"embeddings.patch_embeddings.projection": (WIDTH, 3, 14, 14), "layernorm": (WIDTH,)}
-    for block in (f"encoder.layer.{i}" for i in range(4)):
-        for part in ("attention.query", "attention.key", "attention.value", "output.dense"):
-            affine[f"{block}.attention.{part}"] = (WIDTH, WIDTH)
-        affine |= {f"{block}.mlp.fc1": (4 * WIDTH, WIDTH), f"{block}.mlp.fc2": (WIDTH, 4 * WIDTH)}
-        affine |= {f"{block}.norm{i}": (WIDTH,) for i in (1, 2)}
-        shapes |= {f"{block}.layer_scale{i}.lambda1": (WIDTH,) for i in (1, 2)}
-    for name, shape in affine.items():
-        shapes |= {f"{name}.weight": shape, f"{name}.bias": shape[:1]}
-    rng = np.random.default_rng(0)
-    return {name: rng.normal(0, 0.05 if len(s) == 4 else 0.5, s).astype("float32") for name, s in shapes.items()}
-
-
-TENSORS = made_up_tensors()
-
-
 @pytest.fixture(autouse=True)
 def weights(tmp_path, monkeypatch):
     """The weights file of the backbone "vit". That and "next" are registered."""
-    save_file(TENSORS, path := tmp_path / "vit.safetensors")
-    digest = hashlib.sha256(path.read_bytes()).hexdigest()
-    monkeypatch.setitem(BACKBONES, "vit", dinov2(Transformer(WIDTH, 2, 4), "tests/vit", digest))
+    path = register("vit", tmp_path, monkeypatch)
     monkeypatch.setitem(BACKBONES, "next", convnext(ConvNeXt(4, (1, 1, 1, 1)), "tests/next", ""))
     return path
 

@@ -1,36 +1,20 @@
 """What the default run chooses from the data. A tiny transformer with made-up weights stands in for DINOv2."""
 
-import hashlib
-
 import numpy as np
 import pytest
-from safetensors.numpy import save_file
 from sklearn.datasets import load_digits
 from sklearn.metrics import recall_score
 
 import keras_condnets as kc
-from keras_condnets.models.backbones import BACKBONES, backbone
-from keras_condnets.models.backbones.dinov2 import Transformer, dinov2
 from keras_condnets.training import Recipe, loop
 from keras_condnets.training.backbone_features import probe, reused_batches
 from keras_condnets.training.batches import batches
 from keras_condnets.training.build import build_model
 from keras_condnets.training.plan import make_plan
-from keras_condnets.training.traits import measure_objects, safe_flips
-from tests.models.test_backbones import TENSORS, WIDTH
+from keras_condnets.training.traits import is_centred, measure_objects, safe_flips
 from tests.training.test_step import moves
 
 BRIEF = {"training.epochs": 2, "training.steps_per_epoch": 3}
-
-
-@pytest.fixture
-def online(tmp_path, monkeypatch):
-    """Returns a function that takes the network away again."""
-    save_file(TENSORS, path := tmp_path / "weights.safetensors")
-    digest, download = hashlib.sha256(path.read_bytes()).hexdigest(), backbone.download
-    monkeypatch.setitem(BACKBONES, "dinov2_small", dinov2(Transformer(WIDTH, 2, 4), "tests/vit", digest))
-    monkeypatch.setattr(backbone, "download", lambda *_: path)
-    return lambda: monkeypatch.setattr(backbone, "download", download)
 
 
 def labelled(images, labels):
@@ -231,3 +215,29 @@ def test_a_run_has_the_sensitivity_asked_for_on_its_validation_data(online, stri
     run = kc.train(stripes, tmp_path / "run", changes=changes, verbose=False)
     assert run.card["description"]["threshold"] != 0.5
     assert kc.evaluate(run, stripes, resamples=0)["classes"]["lying"]["recall"] == 1
+
+
+def cells(radius=6, spread=0.02, corner=0):
+    """Patches of clutter around a bright disc. In the second class, a corner is brighter by `corner`."""
+    random, labels = np.random.default_rng(1), np.arange(80) % 2
+    images = random.uniform(0, 70, (80, 8, 8)).repeat(8, 1).repeat(8, 2) + 150 * discs(80, 64, radius, spread)["mask"]
+    images[labels == 1, :12, :12] += corner
+    return {"image": np.uint8(images), "label": labels}
+
+
+def test_only_a_small_object_that_is_always_in_the_middle_counts_as_centred():
+    assert is_centred(labelled(*cells().values()))
+    for other in (cells(spread=0.4), cells(radius=0), cells(radius=18), cells(corner=120)):
+        assert not is_centred(labelled(*other.values()))
+    assert not is_centred(labelled(load_digits().images * 15, load_digits().target))
+
+
+def test_the_model_of_centred_patches_ignores_their_margin_at_any_size(tmp_path, online):
+    plan = plan_for(tmp_path, **cells())
+    model, images = build_model(plan), np.random.default_rng(0).uniform(0, 255, (1, 200, 200, 1)).repeat(3, 0)
+    images[1, :45], images[2, 55:100] = 0, 0
+    same, margin, middle = np.asarray(model(images))
+    np.testing.assert_allclose(margin, same, atol=1e-6)
+    assert np.abs(middle - same).max() > 1e-4
+    assert make_plan(plan.recipe).recipe == plan.recipe
+    assert plan_for(tmp_path, {"model.options.centre": 1}, **cells()).input_size == plan.input_size / 2

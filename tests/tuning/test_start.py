@@ -8,7 +8,7 @@ from keras_condnets.training.build import build_model
 from keras_condnets.training.plan import make_plan
 from keras_condnets.tuning import HyperModel, Study
 from keras_condnets.tuning.study import Design
-from tests.training.test_defaults import BRIEF, discs, online  # noqa: F401
+from tests.training.test_defaults import BRIEF, discs
 
 pytestmark = pytest.mark.usefixtures("online")
 
