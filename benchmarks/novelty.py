@@ -107,6 +107,7 @@ SCOPES = {
     "buildings": Scope(("aerial",), 600),
     "cifar10": Scope(("photographs",), 3000, "CIFAR-10", "drawings"),
     "digits": Scope(("digits",), 5000, "MNIST"),
+    "mitosis": Scope(("tissue",), 1000),
     "nuclei": Scope(("fluorescence", "tissue"), 600),
     "til": Scope(("tissue",), 2000),
     "vessels": Scope(("retinas",), 500, "DRIVE"),

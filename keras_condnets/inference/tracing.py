@@ -20,6 +20,9 @@ from keras_condnets.runtime import stalls_on_one_image
 from keras_condnets.types import Array, Tensor
 
 MOST_FEATURES = 768
+KNEE = 0.01
+"""Features are compressed from about this size on."""
+FLOOR = 1e-3
 PROBE_SIDE = 64
 
 
@@ -57,7 +60,8 @@ class Tracer:
         """The graph of `give(probabilities, features)`. Raises `KeyError` if the model lacks one of the `layers`.
 
         The features are the channel means of these layers: `(batch, features)` over the image or, for a dense model,
-        `(batch, rows, columns, features)` over the `WINDOW` around each `CELL`.
+        `(batch, rows, columns, features)` over the `WINDOW` around each `CELL`, followed by how much the cells of that
+        window differ. All are compressed like a square root, or rare large values would decide every distance.
         """
         model, crop = with_outputs(self.model, layers) if layers else self.model, CropLike(dtype="float32")
         sparing = trimmed(model, CELL, WINDOW) if self.trims else None
@@ -92,9 +96,9 @@ class Tracer:
         return np.random.default_rng(0).uniform(0, 255, (1, side, side, self.channels)).astype(np.float32)
 
     def _pooled(self, maps: list[Tensor], images: Tensor) -> Tensor:
-        parts = []
+        parts, channels = [], MOST_FEATURES // len(maps) // (2 if self.dense else 1)
         for x in maps:
-            x, step = tf.cast(x, "float32"), -(-x.shape[-1] * len(maps) // MOST_FEATURES)
+            x, step = tf.cast(x, "float32"), -(-x.shape[-1] // channels)
             if self.dense:
                 x = self._by_cell(self._by_cell(x, images, 1), images, 2)
             else:
@@ -102,7 +106,11 @@ class Tracer:
                     x = tf.reduce_mean(x, 1)
             parts.append(x[..., ::step])
         features = tf.concat(parts, axis=-1)
-        return tf.nn.avg_pool2d(features, WINDOW, 1, "SAME") if self.dense else features
+        if self.dense:
+            mean, square = (tf.nn.avg_pool2d(x, WINDOW, 1, "SAME") for x in (features, features**2))
+            # The floor keeps rounding errors out of the spread of a flat area.
+            features = tf.concat([mean, tf.sqrt(tf.nn.relu(square - (1 - FLOOR) * mean**2))], axis=-1)
+        return features * tf.math.rsqrt(tf.abs(features) + KNEE)
 
     def _by_cell(self, x: Tensor, images: Tensor, axis: int) -> Tensor:
         """The means of a map of any stride for each cell of the images, along one axis."""

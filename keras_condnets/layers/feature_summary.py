@@ -22,7 +22,7 @@ class FeatureSummary:
     """A Gaussian for the training features, and a linear rule that tells them from those of made-up images.
 
     Attributes:
-        layers: The names of the layers whose channel means are the features.
+        layers: The names of the layers whose pooled channels are the features.
         centre, scale: `(features,)` each. They standardise the features, for all that follows.
         axes: `(features, rank)`. The squared distance is `|z|^2 - |z @ axes|^2`, so it counts for less along these.
         direction: `(features,)`. `z @ direction` is the log odds of a made-up image, but for a constant.

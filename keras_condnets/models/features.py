@@ -14,7 +14,7 @@ from keras_condnets.models.description import carriers
 from keras_condnets.models.graph import is_graph
 from keras_condnets.models.receptive_field import Call, calls
 
-LAYERS = 4
+LAYERS = 8
 SAMPLED_WEIGHTS = 256
 """Of each variable. Training moves nearly all of them, and reading them all would slow every call of `predict`."""
 ACTIVATIONS = (layers.ReLU, layers.LeakyReLU, layers.PReLU, layers.ELU)

@@ -7,6 +7,7 @@ import pytest
 from keras import layers
 from rasterio.warp import transform
 from skimage import data
+from skimage.measure import block_reduce
 from typer.testing import CliRunner
 
 import keras_condnets as kc
@@ -14,7 +15,7 @@ from keras_condnets.data.images.regions import at_size
 from keras_condnets.inference import fit_novelty
 from keras_condnets.inference.novelty import CELL, WINDOW
 from keras_condnets.inference.summarizing import fit_novelty_to_tiles
-from keras_condnets.inference.tracing import Tracer
+from keras_condnets.inference.tracing import FLOOR, KNEE, Tracer
 from keras_condnets.models.features import current_summary, feature_layers
 from keras_condnets.models.graph import tap
 from keras_condnets_cli.main import app
@@ -154,16 +155,19 @@ def test_next_to_no_data_gives_a_finite_novelty(images):
 
 
 @pytest.mark.parametrize("classes", [1, 2], ids=["framed", "unframed"])
-def test_a_dense_models_features_are_the_means_around_each_cell(classes):
+def test_a_dense_models_features_are_the_mean_and_spread_around_each_cell(classes):
     model, image = kc.models.unet(classes, widths=(4, 4, 4)), PHOTO[None, :112, :150].astype("float32")
     first, *_, last = names = feature_layers(model)
     assert (first, last) == ("encoder0_1_relu", "encoder2_2_relu")
-    found = Tracer(model).trace(lambda _, features: features, names)(image)[0]
-    assert found.shape == (7, 10, 16)
-    for name, stride, columns in ((first, 1, slice(4)), (last, 4, slice(12, 16))):
+    found = Tracer(model).trace(lambda _, features: features, names)(image)[0].numpy()
+    assert found.shape == (7, 10, 2 * 6 * 4)
+    for name, stride, layer in ((first, 1, 0), (last, 4, 5)):
         maps, frame = np.asarray(tap(model, model.get_layer(name))(image)[1][0]), 16 * (classes == 1)
         top, left, side = (CELL + frame) // stride, (4 * CELL + frame) // stride, WINDOW * CELL // stride
-        np.testing.assert_allclose(found[3, 6, columns], maps[top : top + side, left : left + side].mean((0, 1)), 1e-4)
+        cells = block_reduce(maps[top : top + side, left : left + side], (CELL // stride, CELL // stride, 1), np.mean)
+        mean = cells.mean((0, 1))
+        expected = np.stack([mean, np.sqrt(cells.var((0, 1)) + FLOOR * mean**2)])
+        np.testing.assert_allclose(found[3, 6].reshape(2, 6, 4)[:, layer], expected / np.sqrt(expected + KNEE), 1e-4)
 
 
 def test_a_large_raster_gets_a_novelty_by_tile_however_it_is_cut(segmenter, tmp_path):
