@@ -18,12 +18,18 @@ PUBLISHED = {
         "all of SVHN's test set",
         {"mnist_m": 82.3, "svhn_first_10000": 69.7, "usps": 93.7},
     ),
+    "mitosis_conditional": (
+        "the best of Banerjee et al. (2025) on each set. They have 81.4 on all of AMi-Br's test split",
+        {"AtNorM-Br": 77.9, "AtNorM-MD": 77.2},
+    ),
     "vessels_nsl": (
         "from `bob.ip.binseg`: Little W-Net on DRIVE, and a U-Net of 25.8 M weights on the other two",
         {"DRIVE": 82.8, "STARE": 81.2, "CHASE_DB1": 75.2},
     ),
 }
 OTHER_RUNS = {"digits_robust": {"Trained on the first 10,000": "tuning/digits_robust_10000/card.json"}}
+SHOWN = {"mitosis_conditional": "balanced_accuracy"}
+"""The metric of the published figures, where the card ranks by another."""
 POOLED = ("buildings_conditional",)
 DEFAULT_RUNS = [
     # The benchmark, its recipe in tuning/default, the test domain, the metric and the published figure.
@@ -50,11 +56,12 @@ DEFAULT = """## The default
 What [`train`](training.md#the-default) gives when it is told only the data, the split and the pixel size. The recipes
 are in [`tuning/default`](../tuning/default), and each run's card in its `results` folder."""
 DEFAULT_METHOD = """\
-- Each figure is from one run with one seed. Four variants of the default were scored on the mitoses, and one on each
+- Each figure is from one run with one seed. Five variants of the default were scored on the mitoses, and one on each
   other test. The lymphocytes and sketches were run with weaker colour changes than the default has (0.4 for 0.6). The
   backbone was chosen knowing how prototypes scored on these same tests, so expect somewhat less on your data.
 - Stock ResNet-50 is Keras's `fit` from ImageNet weights, for the same time and on the same batches
-  (`tuning/default/baseline.py`). Its one learning rate was not tuned. Where its cell is empty, it has not been run.
+  (`tuning/default/baseline.py`). Its one learning rate was not tuned. On the mitoses it saw whole patches of 126 px, with
+  which the default has 75.0 and 75.2. Where its cell is empty, it has not been run.
 - Minutes are wall-clock for training and validation in float32, on two cores that other jobs shared at times.
 - Published: the best of Banerjee et al. (2025) on each set of mitoses, and a U-Net of `bob.ip.binseg` on vessels. On
   PACS, a ResNet-50 has a mean of 85.5 over the four domains, and 88.1 with SWAD."""
@@ -168,6 +175,7 @@ def reproduction(paper: Table) -> str:
 
 def pages() -> dict[Path, str]:
     cards = [read(path) for path in sorted(ROOT.glob("zoo/*/card.json"))]
+    cards = [card | {"metric": SHOWN.get(card["name"], card["metric"])} for card in cards]
     readme = (ROOT / "README.md").read_text(encoding="utf-8")
     for name, text in {"default": default(), "zoo": overview(cards)}.items():
         readme = re.sub(rf"(?s)(?<=<!-- {name} -->\n).*(?=<!-- /{name} -->)", text + "\n", readme)

@@ -109,8 +109,8 @@ def _for_labels(recipe: Recipe, train: Dataset, reasons: list[str]) -> Recipe:
     wanted = recipe.model
     has_classes = TASKS[train.task].target == "label"  # The probe and the tests of layout go by them.
     options = {"fine_tuning": "full"} | wanted.options
-    is_open = has_classes and not (wanted.input_size or recipe.data.crop or train.slicing or "centre" in options)
-    if is_open and is_centred(train):
+    has_view = wanted.input_size or wanted.pixel_size or recipe.data.crop or "centre" in options
+    if has_classes and not has_view and not train.slicing and is_centred(train):
         options["centre"] = 0.5
         reasons.append(
             "Each image has a small object at its centre, so the model looks at the middle half of each side. "
