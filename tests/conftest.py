@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -22,6 +23,12 @@ settings.load_profile("seeded")
 # Only marked tests reach Hugging Face or its cache. In all others, the default run starts from scratch.
 ONLINE = {"HF_HUB_CACHE": hub.HF_HUB_CACHE, "HF_HUB_OFFLINE": hub.HF_HUB_OFFLINE}
 hub.HF_HUB_CACHE, hub.HF_HUB_OFFLINE = os.devnull, True
+
+
+def pytest_collection_finish():
+    """Tracing makes millions of objects, which the collector would otherwise go through again and again."""
+    gc.freeze()
+    gc.set_threshold(100_000)
 
 
 @pytest.fixture(autouse=True)

@@ -3,7 +3,6 @@
 import hashlib
 
 import numpy as np
-from safetensors.numpy import save_file
 
 from keras_condnets.models.backbones import BACKBONES
 from keras_condnets.models.backbones.dinov2 import Transformer, dinov2
@@ -32,6 +31,8 @@ TENSORS = made_up_tensors()
 
 def register(name, folder, monkeypatch):
     """Make it the backbone of this name, and return the file of its weights."""
+    from safetensors.numpy import save_file  # Every test imports this file, and the JAX environment lacks that.
+
     save_file(TENSORS, path := folder / f"{name}.safetensors")
     digest = hashlib.sha256(path.read_bytes()).hexdigest()
     monkeypatch.setitem(BACKBONES, name, dinov2(Transformer(WIDTH, 2, 4), "tests/vit", digest))
