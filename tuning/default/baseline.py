@@ -1,4 +1,4 @@
-"""The default's baseline: python tuning/default/baseline.py RECIPE OUT
+"""The default's baseline: python tuning/default/baseline.py RECIPE OUT LEARNING_RATE
 
 Stock Keras `fit` fine-tunes an ImageNet ResNet-50 for as long as the default trains, on the same splits, crops and
 augmented batches. For masks it is a U-Net's encoder. Like the default, it gets its threshold from the validation data.
@@ -33,18 +33,19 @@ def baseline_plan(default: Plan) -> Plan:
     return make_plan(plan.recipe.updated({"training.steps_per_epoch": round(default.steps * other / own)}))
 
 
-def main(recipe: str, out: Path) -> None:
+def main(recipe: str, out: Path, peak: float) -> None:
     plan = baseline_plan(make_plan(kc.training.Recipe.of(recipe)))
     model, began = build_model(plan), time.monotonic()
-    rate = keras.optimizers.schedules.CosineDecay(0.0, plan.steps, warmup_target=5e-4, warmup_steps=plan.steps // 20)
+    rate = keras.optimizers.schedules.CosineDecay(0.0, plan.steps, warmup_target=peak, warmup_steps=plan.steps // 20)
     model.compile(keras.optimizers.AdamW(rate), keras.losses.SparseCategoricalCrossentropy(ignore_class=IGNORE))
     with closing(batches(plan, model)) as stream:
         model.fit(((x["images"], x["targets"]) for x in stream), steps_per_epoch=plan.steps, shuffle=False, verbose=2)
     stats = dataset_stats(kc.inference.Predictor(model), plan.splits.validation)
     kc.models.redescribe(model, threshold=task_of(model).best_threshold(stats))
     out.mkdir(parents=True)
-    write_record(out, out.name, model, plan, Fit([], "Kept the last step of stock fit.", time.monotonic() - began))
+    rule = f"Kept the last step of stock fit, whose learning rate peaked at {peak:g}."
+    write_record(out, out.name, model, plan, Fit([], rule, time.monotonic() - began))
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], Path(sys.argv[2]))
+    main(sys.argv[1], Path(sys.argv[2]), float(sys.argv[3]))
