@@ -96,7 +96,7 @@ SOURCES = {
 class Scope(NamedTuple):
     kinds: tuple[str, ...]
     views: int
-    """For `fit_novelty`: up to three times its default."""
+    """For `fit_novelty`: several times its default. An entry on DINOv2 gets a third of these."""
     own: str = ""
     """The test part of its training set, which is no unseen source."""
     unclear: str = ""
@@ -104,11 +104,11 @@ class Scope(NamedTuple):
 
 
 SCOPES = {
-    "buildings": Scope(("aerial",), 600),
+    "buildings": Scope(("aerial",), 1800),
     "cifar10": Scope(("photographs",), 3000, "CIFAR-10", "drawings"),
     "digits": Scope(("digits",), 5000, "MNIST"),
-    "mitosis": Scope(("tissue",), 1000),
-    "nuclei": Scope(("fluorescence", "tissue"), 600),
+    "mitosis": Scope(("tissue",), 3000),
+    "nuclei": Scope(("fluorescence", "tissue"), 1800),
     "til": Scope(("tissue",), 2000),
     "vessels": Scope(("retinas",), 500, "DRIVE"),
 }
@@ -157,7 +157,8 @@ def fit(names: Sequence[str]) -> None:
     for name in names:
         folder, card = Path(__file__).parents[1] / "zoo" / name, kc.zoo.card(name)
         plan = make_plan(kc.training.Recipe.read(folder / "recipe.toml").updated({"test": []}))
-        (carrier,) = carriers(fit_novelty(name, plan.splits.train, views=scope_of(name).views))
+        views = scope_of(name).views // (3 if "fetches" in card else 1)
+        (carrier,) = carriers(fit_novelty(name, plan.splits.train, views=views))
         with tempfile.TemporaryDirectory() as scratch:
             carrier.save_assets(scratch)
             with zipfile.ZipFile(folder / "model.keras") as old, zipfile.ZipFile(Path(scratch, "new"), "w") as new:
