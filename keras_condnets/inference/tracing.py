@@ -21,7 +21,7 @@ from keras_condnets.types import Array, Tensor
 
 MOST_FEATURES = 768
 KNEE = 0.01
-"""Features are compressed from about this size on."""
+"""A dense model's features are compressed from about this size on."""
 FLOOR = 1e-3
 PROBE_SIDE = 64
 
@@ -61,7 +61,7 @@ class Tracer:
 
         The features are the channel means of these layers: `(batch, features)` over the image or, for a dense model,
         `(batch, rows, columns, features)` over the `WINDOW` around each `CELL`, followed by how much the cells of that
-        window differ. All are compressed like a square root, or rare large values would decide every distance.
+        window differ. Those are compressed like a square root, or a few bright objects would decide every distance.
         """
         model, crop = with_outputs(self.model, layers) if layers else self.model, CropLike(dtype="float32")
         sparing = trimmed(model, CELL, WINDOW) if self.trims else None
@@ -106,10 +106,11 @@ class Tracer:
                     x = tf.reduce_mean(x, 1)
             parts.append(x[..., ::step])
         features = tf.concat(parts, axis=-1)
-        if self.dense:
-            mean, square = (tf.nn.avg_pool2d(x, WINDOW, 1, "SAME") for x in (features, features**2))
-            # The floor keeps rounding errors out of the spread of a flat area.
-            features = tf.concat([mean, tf.sqrt(tf.nn.relu(square - (1 - FLOOR) * mean**2))], axis=-1)
+        if not self.dense:
+            return features
+        mean, square = (tf.nn.avg_pool2d(x, WINDOW, 1, "SAME") for x in (features, features**2))
+        # The floor keeps rounding errors out of the spread of a flat area.
+        features = tf.concat([mean, tf.sqrt(tf.nn.relu(square - (1 - FLOOR) * mean**2))], axis=-1)
         return features * tf.math.rsqrt(tf.abs(features) + KNEE)
 
     def _by_cell(self, x: Tensor, images: Tensor, axis: int) -> Tensor:
