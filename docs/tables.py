@@ -60,9 +60,9 @@ DEFAULT_METHOD = """\
   other test. The lymphocytes and sketches were run with weaker colour changes than the default has (0.4 for 0.6). The
   backbone was chosen knowing how prototypes scored on these same tests, so expect somewhat less on your data.
 - Stock ResNet-50 is Keras's `fit` from ImageNet weights, for the same time and on the same batches
-  (`tuning/default/baseline.py`). Its learning rate, 0.0005, was not tuned and may be too high: on PACS it gave only 79 on
-  the validation images, so that run is not shown. On the mitoses it saw whole patches of 126 px, with which the default has
-  75.0 and 75.2. The other empty cells have not been run.
+  (`tuning/default/baseline.py`). Its learning rate, 0.0005, was not tuned and may be too high: on PACS it gave
+  only 79 on the validation images, so that run is not shown. On the mitoses it saw whole patches of 126 px, with which
+  the default has 75.0 and 75.2. The other empty cells have not been run.
 - Minutes are wall-clock for training and validation in float32, on two cores that other jobs shared at times.
 - Published: the best of Banerjee et al. (2025) on each set of mitoses, and a U-Net of `bob.ip.binseg` on vessels. On
   PACS, a ResNet-50 has a mean of 85.5 over the four domains, and 88.1 with SWAD."""
